@@ -18,10 +18,12 @@ _DISTRIBUTIONS = {
         *("Beta", "Categorical", "Cauchy", "Dirichlet", "Exponential", "Gamma", "Gumbel", "HalfCauchy"),
         *("HalfNormal", "Independent", "Laplace", "LogNormal", "Logistic", "LowRankMultivariateNormal"),
         *("MixtureSameFamily", "MultivariateNormal", "MultivariateStudentT", "Normal", "StudentT", "Uniform"),
+        "Bernoulli",
     )
 }
 # Where a constructor takes one of several parametrisations, or names an argument unlike its attribute.
 _ATTRIBUTES = {
+    "Bernoulli": {"logits": "logits"},
     "Categorical": {"logits": "logits"},
     "UniformPrior": {"a": "low", "b": "high"},
     "Independent": {

@@ -1,5 +1,8 @@
 """Pyro distributions. They hold tensors and own no parameters."""
 
+from ppdeep.distributions.autoregressive import AutoregressiveBits
+from ppdeep.distributions.belief import BeliefNet
+from ppdeep.distributions.boltzmann import Boltzmann, DeepBoltzmann, LabelledBoltzmann, RestrictedBoltzmann
 from ppdeep.distributions.cells import Bits, Cells
 from ppdeep.distributions.coupling import CouplingFlow
 from ppdeep.distributions.discretized import DiscretizedLogistic
@@ -8,11 +11,17 @@ from ppdeep.distributions.mixture import DiagonalMixture
 from ppdeep.distributions.rank_one import RankOneNormal
 
 __all__ = [
+    "AutoregressiveBits",
+    "BeliefNet",
     "Bits",
+    "Boltzmann",
     "Cells",
     "CouplingFlow",
+    "DeepBoltzmann",
     "DiagonalMixture",
     "DiscretizedLogistic",
     "FullNormal",
+    "LabelledBoltzmann",
     "RankOneNormal",
+    "RestrictedBoltzmann",
 ]

@@ -8,6 +8,8 @@ from pyro.distributions import Bernoulli, TorchDistribution, constraints
 from torch import Size, Tensor
 from torch.nn.functional import logsigmoid
 
+from ppdeep.bits import flip, log_sigmoid_sum
+
 
 class Cells(TorchDistribution):
     """A row of independent cells, ``shift + scale * base``, in which a NaN is integrated out.
@@ -78,34 +80,52 @@ class Cells(TorchDistribution):
 
 
 class Bits(Cells):
-    """`Cells` of Bernoulli variables, scored with few passes over their logits [..., D]."""
+    """`Cells` of Bernoulli variables, scored with few passes over their logits [..., D].
 
-    def __init__(self, logits: Tensor) -> None:
+    Args:
+        complete: no cell will be missing, as for latents. That saves some passes.
+    """
+
+    def __init__(self, logits: Tensor, complete: bool = False) -> None:
         super().__init__(Bernoulli(logits=logits), logits.dtype)
+        self.complete = complete
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Bits":
-        return (
-            self if Size(batch_shape) == self.batch_shape else Bits(self.base.logits.expand(*batch_shape, -1))
-        )
+        if Size(batch_shape) == self.batch_shape:
+            return self
+        return Bits(self.base.logits.expand(*batch_shape, -1), self.complete)
+
+    def sample(self, sample_shape: Any = Size()) -> Tensor:  # noqa: B008
+        return flip(self.base.logits.detach().sigmoid(), self.shape(sample_shape))
+
+    def _has_holes(self, value: Tensor) -> bool:
+        return value.is_floating_point() and not self.complete
 
     def _signs(self, value: Tensor) -> Tensor:
         """1 for a one, -1 for a zero and 0 for a missing cell."""
         if self.base._validate_args:
-            self.base._validate_sample(value.nan_to_num())
+            self.base._validate_sample(value.nan_to_num() if self._has_holes(value) else value)
         signs = 2 * value.to(self.dtype) - 1
-        return signs.nan_to_num() if value.is_floating_point() else signs
+        return signs.nan_to_num() if self._has_holes(value) else signs
 
     def cell_log_prob(self, value: Tensor) -> Tensor:
         signs = self._signs(value)
-        log_prob = logsigmoid(signs * self.base.logits)
-        return log_prob * signs.abs() if value.is_floating_point() else log_prob
+        return logsigmoid(signs * self.base.logits) * signs.abs()
+
+    def _without_logs(self, signs: Tensor) -> Tensor | None:
+        """For scoring on a CPU: multiply probabilities in cache-sized slices, wherever none underflows."""
+        if torch.is_grad_enabled() or not signs.is_cpu or self.base.logits.numel() <= 2**14:
+            return None
+        pieces = zip(signs.split(64, -1), self.base.logits.split(64, -1), strict=True)
+        products = torch.stack([(sign * logits).sigmoid_().prod(-1) for sign, logits in pieces])
+        return products.log_().sum(0) if products.min() > 1e-35 else None
 
     def log_prob(self, value: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and value.is_cpu and self.base.logits.numel() > 2**14:
-            # Logarithms are the cost on a CPU, so probabilities are multiplied first, wherever none underflows.
-            signs = self._signs(value)
-            pieces = zip(signs.split(64, -1), self.base.logits.split(64, -1), strict=True)
-            products = torch.stack([(sign * logits).sigmoid_().prod(-1) for sign, logits in pieces])
-            if products.min() > 1e-35:
-                return (products.log2_().sum(0) + (signs == 0).sum(-1)) * math.log(2)
-        return super().log_prob(value)
+        signs = self._signs(value)
+        log_prob = self._without_logs(signs)
+        if log_prob is None:
+            log_prob = log_sigmoid_sum(signs * self.base.logits)
+        if not self._has_holes(value):
+            return log_prob
+        seen = signs.abs().sum(-1)
+        return (log_prob + (signs.shape[-1] - seen) * math.log(2)) * (seen > 0)  # each hole added log ½

@@ -1,5 +1,13 @@
 """Inference for any Pyro program: losses, the fast step, the training loop and the evaluator."""
 
+from ppdeep.distributions.boltzmann import AIS, AISWarning
+from ppdeep.infer.contrastive import (
+    ContrastiveDivergence,
+    ParallelTempering,
+    PersistentContrastiveDivergence,
+    UpDown,
+)
+from ppdeep.infer.discrete import NVIL, VIMCO, ReweightedWakeSleep, WakeSleep
 from ppdeep.infer.history import History
 from ppdeep.infer.importance import Estimate, importance_sample
 from ppdeep.infer.loop import DivergenceError, fit
@@ -8,14 +16,24 @@ from ppdeep.infer.optimizers import NaturalGradient, adam
 from ppdeep.infer.svi import SVI, EagerWarning
 
 __all__ = [
+    "AIS",
     "ELBO",
+    "NVIL",
     "SVI",
+    "VIMCO",
+    "AISWarning",
+    "ContrastiveDivergence",
     "DivergenceError",
     "EagerWarning",
     "Estimate",
     "History",
     "ImportanceWeighted",
     "NaturalGradient",
+    "ParallelTempering",
+    "PersistentContrastiveDivergence",
+    "ReweightedWakeSleep",
+    "UpDown",
+    "WakeSleep",
     "adam",
     "fit",
     "importance_sample",

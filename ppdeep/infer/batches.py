@@ -18,6 +18,10 @@ from ppdeep.runtime import forked
 Batch = tuple[Tensor, ...]
 
 
+def _then(first: Callable[[Batch], Batch] | None, change: Callable[..., Batch]) -> Callable[[Batch], Batch]:
+    return torch.no_grad()(lambda batch: change(*(first(batch) if first else batch)))
+
+
 @dataclass
 class Rows:
     """Arrays that share their first dimension. Rows are read only when a batch takes them."""
@@ -27,6 +31,7 @@ class Rows:
     index: np.ndarray | None = None  # the rows in use, if not all
     batch_size: int | None = None
     dtype: torch.dtype | None = None  # for NumPy floats, if not their own
+    convert: Callable[[Batch], Batch] | None = None  # applied afresh to each batch, so it may add noise
 
     def __len__(self) -> int:
         return len(self.arrays[0] if self.index is None else self.index)
@@ -39,7 +44,11 @@ class Rows:
 
     def take(self, rows: slice | np.ndarray) -> Batch:
         rows = rows if self.index is None else self.index[rows]
-        return tuple(self._read(array, rows) for array in self.arrays)
+        batch = tuple(self._read(array, rows) for array in self.arrays)
+        return self.convert(batch) if self.convert else batch
+
+    def mapped(self, change: Callable[..., Batch]) -> "Rows":
+        return replace(self, convert=_then(self.convert, change))
 
     def _read(self, array: Any, rows: slice | np.ndarray) -> Tensor:
         if isinstance(array, Tensor):
@@ -54,7 +63,8 @@ class Rows:
 
     def batches(self, shuffle: bool) -> Iterator[Batch]:
         if self.steps == 1:
-            yield self._whole  # in order, so that a guide may keep parameters for each row
+            # In order, so that a guide may keep parameters for each row.
+            yield self.take(slice(None)) if self.convert else self._whole
             return
         size = self.batch_size or len(self)
         order = torch.randperm(len(self), device="cpu").numpy() if shuffle else None
@@ -82,7 +92,7 @@ class Rows:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(str((len(self), self.steps)).encode())
-        for tensor in self.sample(1024):
+        for tensor in replace(self, convert=None).sample(1024):
             digest.update(tensor.cpu().double().numpy().data)
         return digest.hexdigest()
 
@@ -124,6 +134,12 @@ class Loader:
         for item in self.loader:
             batch = self.convert(tuple(item) if isinstance(item, tuple | list) else (item,))
             yield tuple(tensor.to(self.device) for tensor in batch)
+
+    def mapped(self, change: Callable[..., Batch]) -> "Loader":
+        def moved(*batch: Tensor) -> Batch:
+            return change(*(tensor.to(self.device) for tensor in batch))
+
+        return replace(self, convert=_then(self.convert, moved))
 
     def split(self, fraction: float) -> tuple["Rows", "Rows"]:
         raise ValueError("A DataLoader cannot be split: pass validation data in place of a fraction.")

@@ -48,6 +48,7 @@ def fit(
     schedule: str | Schedule = "linear",
     patience: int | None = 300,
     score: Callable[..., Tensor] | None = None,
+    before_score: Callable[[], Any] | None = None,
     device: str | torch.device = "auto",
     precision: Precision = "float32",
     compile: bool | None = None,
@@ -70,6 +71,7 @@ def fit(
             factor on the learning rate.
         patience: steps without progress before the rate is cut; ``None`` never cuts it or stops early.
         score: the summed validation loss of a batch, in place of ``loss``.
+        before_score: called without autograd whenever the state is about to be scored and kept.
         device: ``"auto"`` is where the program's modules are, or else the data.
         precision, compile, trace, cuda_graph: as for `SVI`.
         progress: show a bar; by default only in a terminal or notebook.
@@ -118,6 +120,7 @@ def fit(
             max_time or math.inf,
             patience if watched else None,
             score,
+            before_score,
             Path(checkpoint) if checkpoint is not None else None,
             History() if history is None else history,
             started,
@@ -149,6 +152,7 @@ class _Run:
     max_time: float
     patience: int | None
     score: Callable[..., Tensor] | None
+    before_score: Callable[[], Any] | None
     checkpoint: Path | None
     history: History
     started: float
@@ -270,7 +274,8 @@ class _Run:
         """Score the epoch, keep its state if it is the one to return, and let the plateau rule see it."""
         self.unscored.append(record["loss"])
         record["validation"] = math.nan
-        if len(self.unscored) * self.train.steps < _STEPS_BETWEEN_SCORES and not self._reason_to_stop():
+        interval = max(_STEPS_BETWEEN_SCORES, (self.patience or 0) // 6)
+        if len(self.unscored) * self.train.steps < interval and not self._reason_to_stop():
             return
         if self.train.steps == 1 and hasattr(self.svi.loss, "settle"):
             with torch.no_grad():
@@ -279,6 +284,9 @@ class _Run:
                 )
         if not self.state.is_finite():
             raise self._divergence(self.step, None)
+        if self.before_score:
+            with torch.no_grad():
+                self.before_score()
         if self.held_out is None:
             score = sum(self.unscored) / len(self.unscored)
             self.kept = self.state.snapshot()

@@ -47,7 +47,7 @@ class _Bound(nn.Module):
             if not (site["fn"].has_rsample or site["is_observed"]):
                 raise ValueError(
                     f"{type(self).__name__} needs reparameterised draws, and site '{name}' has none. "
-                    "Use pyro.infer.Trace_ELBO or TraceEnum_ELBO."
+                    "Use ReweightedWakeSleep, VIMCO or pyro.infer.TraceEnum_ELBO."
                 )
         return particles
 
@@ -75,6 +75,14 @@ def divergence(particles: Particles, prior: Site | None, posterior: Site) -> Ten
 def _total(term: Tensor) -> Tensor:
     """Sum over rows, and average over particles."""
     return term.sum() if term.dim() < 2 else term.sum() / len(term)
+
+
+def global_terms(particles: Particles) -> Any:
+    """The part of a negated bound that belongs to no row."""
+    observed = [site for site in particles.observed() if row_dim(site) is None]
+    latent = [pair for pair in particles.latent() if row_dim(pair[1]) is None]
+    kl = sum(_total(divergence(particles, *pair)) for pair in latent)
+    return kl - sum(_total(log_prob_of(site, scaled=True)) for site in observed)
 
 
 class ELBO(_Bound):
@@ -129,16 +137,12 @@ class ImportanceWeighted(_Bound):
         scale = particles.row_scale()
         fit: Any = 0.0
         kl: Any = 0.0
-        loss: Any = 0.0
         for site in particles.observed():
-            if row_dim(site) is None:
-                loss = loss - _total(log_prob_of(site, scaled=True))
-            else:
+            if row_dim(site) is not None:
                 fit = fit + log_prob_of(site) * (site["scale"] / scale)
         pathwise = []
         for prior, posterior in particles.latent():
             if row_dim(posterior) is None:
-                loss = loss + _total(divergence(particles, prior, posterior))
                 continue
             share = posterior["scale"] / scale
             # A transform's cache would survive detaching, and cut the path through the draw.
@@ -162,4 +166,5 @@ class ImportanceWeighted(_Bound):
             factor = (1 - strength + strength * shares).reshape(shares.shape + (1,) * (value.dim() - 2))
             value.register_hook(factor.mul)
         bound = log_weight.logsumexp(0) - math.log(len(log_weight))
-        return loss - with_gradient_of((scale * shares * tempered).sum(), (scale * bound).sum())
+        local = with_gradient_of((scale * shares * tempered).sum(), (scale * bound).sum())
+        return global_terms(particles) - local

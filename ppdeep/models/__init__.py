@@ -1,10 +1,26 @@
 """The model families."""
 
+from ppdeep.models.dbm import DBM
+from ppdeep.models.dbn import DBN
 from ppdeep.models.deep_gp import DeepGP
 from ppdeep.models.density import LogDensity
 from ppdeep.models.dlgm import DLGM
 from ppdeep.models.gplvm import GPLVM, DeepGPLVM
 from ppdeep.models.prediction import Prediction
+from ppdeep.models.rbm import RBM
 from ppdeep.models.saving import load
+from ppdeep.models.sigmoid_belief_net import SigmoidBeliefNet
 
-__all__ = ["DLGM", "GPLVM", "DeepGP", "DeepGPLVM", "LogDensity", "Prediction", "load"]
+__all__ = [
+    "DBM",
+    "DBN",
+    "DLGM",
+    "GPLVM",
+    "RBM",
+    "DeepGP",
+    "DeepGPLVM",
+    "LogDensity",
+    "Prediction",
+    "SigmoidBeliefNet",
+    "load",
+]

@@ -185,7 +185,7 @@ class DeepGP(Estimator):
 
     def predict(self, x: Any, *, num_samples: int = 64, seed: int | None = 0) -> Prediction:
         """The distribution of the targets at ``x``: a mixture of ``num_samples`` draws through the layers."""
-        (table,) = self._tables([x], only=1)
+        (table,) = self._tables([x], {"x": self._columns()["x"]})
         count = 1 if self._is_closed_form() else sizes(num_samples, "num_samples")[0]
         with self._running(seed):
             frozen, rows = copy.deepcopy(self), self._rows([table.copy()])
@@ -225,7 +225,7 @@ class DeepGP(Estimator):
         The result is the likelihood's mean, [num_samples, N(, D)]; for categorical targets, class
         probabilities. Each draw holds its latent inputs fixed across the rows.
         """
-        (table,) = self._tables([x], only=1)
+        (table,) = self._tables([x], {"x": self._columns()["x"]})
         if len(table.values) > MOST_JOINT_ROWS:
             raise ValueError(
                 f"Joint draws cost N³ and take at most {MOST_JOINT_ROWS} rows. Use predict for more."

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from ppdeep import data, files, infer, products, recipes
 from ppdeep.infer.batches import Batch, Loader, Rows
 from ppdeep.infer.loop import check_settings
+from ppdeep.models.job import Job
 from ppdeep.nn.likelihood import Columns, Likelihood, Summary
 from ppdeep.nn.mlp import Dense
 from ppdeep.nn.sites import qualified
@@ -70,6 +71,10 @@ class Estimator(Part):
     def _hold(self, rows: Rows | Loader) -> None:
         """Get ready to train on these rows."""
 
+    def _why_complete(self) -> str | None:
+        """If the family cannot train with missing cells in x: a sentence that says so, and the way out."""
+        return None
+
     def _site(self, name: str) -> str:
         return qualified(self.name, name)
 
@@ -92,9 +97,10 @@ class Estimator(Part):
 
     # Reading data
 
-    def _tables(self, arrays: Sequence[Any], only: int | None = None) -> list[data.Table]:
-        """Read the program's arguments, or ``only`` the first few, and refuse any cell that it cannot take."""
-        readers = dict(list(self._columns().items())[:only])
+    def _tables(self, arrays: Sequence[Any], readers: dict[str, Columns] | None = None) -> list[data.Table]:
+        """Read the program's arguments, or those with these ``readers``, and refuse any cell that is invalid."""
+        why = None if readers else self._why_complete()
+        readers = readers or self._columns()
         if len(arrays) != len(readers):
             raise ValueError(f"{type(self).__name__} takes ({', '.join(readers)}); got {len(arrays)} arrays.")
         tables = []
@@ -108,6 +114,11 @@ class Estimator(Part):
                     raise ValueError(
                         f"{name} holds {chunk[row, column].item():g} at {table.row(done + row)}, "
                         f"{table.format.column(column)}. Each cell must be {columns.requirement}."
+                    )
+                if why and not position and chunk.is_floating_point() and chunk.isnan().any():
+                    row, column = chunk.isnan().nonzero()[0].tolist()
+                    raise ValueError(
+                        f"{name} is missing at {table.row(done + row)}, {table.format.column(column)}: {why}."
                     )
                 done += len(chunk)
         if len(lengths := {len(table.values) for table in tables}) > 1:
@@ -176,6 +187,15 @@ class Estimator(Part):
     def _fit(
         self, arrays: Sequence[Any], validation: Any, device: Any, seed: int | None, **options: Any
     ) -> Self:
+        with self._job(arrays, validation, device, seed, **options) as job:
+            self._run(job)
+        return self
+
+    @contextmanager
+    def _job(
+        self, arrays: Sequence[Any], validation: Any, device: Any, seed: int | None, **options: Any
+    ) -> Iterator[Job]:
+        """Check the settings, read and split the data, and start from it if it is the first."""
         if device == "auto":
             device = "cuda" if self.device.type == "cpu" and torch.cuda.is_available() else self.device
         options = {key: value for key, value in options.items() if value is not None or key == "patience"}
@@ -185,26 +205,30 @@ class Estimator(Part):
             rows, formats = self._batches(arrays)
             if not self.formats:
                 self._start(rows, formats)
-            rows, validation = self._split(rows, validation, options)
-            with torch.no_grad():
-                self._hold(rows)
-            defaults = self._training_defaults(len(rows))
-            if validation is not None:
-                # Scoring should cost about a tenth of the training between two scores.
-                count = max(len(rows), 6400) // (2 * len(validation))
-                defaults["score"] = partial(self._score, min(64, max(4, count)))
-            if defaults.pop("tolerates_bfloat16", False) and products.has_bfloat16(self.device):
-                defaults["precision"] = "bfloat16"
-            options = defaults | options | {"validation": validation, "history": self.history}
-            infer.fit(
-                self.model,
-                self.guide,
-                rows,
-                device=self.device,
-                seed=int(torch.randint(2**31, (), device="cpu")),
-                **options,
-            )
-        return self
+            yield Job(rows, *self._split(rows, validation, options), options).mapped(self.likelihood.noised)
+
+    def _run(self, job: Job) -> None:
+        """All that ``fit`` does with its data. A family that trains in stages adds them here."""
+        self._train(job)
+
+    def _train(self, job: Job) -> infer.History:
+        """One run of the shared loop."""
+        with torch.no_grad():
+            self._hold(job.train)
+        defaults = self._training_defaults(len(job.train)) | {"history": self.history}
+        if job.held_out is not None:
+            # Scoring should cost about a tenth of the training between two scores.
+            count = max(len(job.train), 6400) // (2 * len(job.held_out))
+            defaults["score"] = partial(self._score, min(64, max(4, count)))
+        if defaults.pop("tolerates_bfloat16", False) and products.has_bfloat16(self.device):
+            defaults["precision"] = "bfloat16"
+        options = defaults | self._hooks(job) | job.options | {"validation": job.held_out}
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        return infer.fit(self.model, self.guide, job.train, device=self.device, seed=seed, **options)
+
+    def _hooks(self, job: Job) -> dict[str, Any]:
+        """Options of the loop that need the training rows themselves."""
+        return {}
 
     def _split(self, rows: Rows | Loader, validation: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         """The training rows, and the validation rows if there are any."""

@@ -1,5 +1,6 @@
 """Layers that own parameters and return distributions."""
 
+from ppdeep.nn.boltzmann import BoltzmannLayers
 from ppdeep.nn.continuous import Gaussian, StudentT
 from ppdeep.nn.discrete import Bernoulli, Categorical, GreyLevels, NegativeBinomial, Poisson
 from ppdeep.nn.gp import Conditional, FeatureKernel, GPLayer
@@ -21,6 +22,7 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
 __all__ = [
     "MLP",
     "Bernoulli",
+    "BoltzmannLayers",
     "Categorical",
     "Conditional",
     "DiagonalGuide",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from ppdeep.bits import flip
 from ppdeep.distributions import Bits, Cells, DiscretizedLogistic
 from ppdeep.nn.likelihood import Likelihood, Summary
 from ppdeep.parts import sizes
@@ -54,6 +55,36 @@ class Bernoulli(Likelihood):
 
     def forward(self, output: Tensor) -> Cells:
         return Bits(output)
+
+
+class BinaryUnits(Bernoulli):
+    """The data of a family that is binary throughout."""
+
+    requirement = (
+        "0 or 1. Threshold the data; or scale grey levels to [0, 1] and pass likelihood='probabilities', "
+        "to train on bits drawn from them; or model real numbers by RBM(likelihood='gaussian')"
+    )
+
+
+class Probabilities(BinaryUnits):
+    """Grey levels from 0 to 1, as the chances of bits that are drawn afresh for each training batch."""
+
+    requirement = "a probability from 0 to 1. Divide grey levels by their largest value"
+
+    def invalid(self, x: Tensor) -> Tensor:
+        return (x < 0) | (x > 1)
+
+    def noised(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        x = x.to(self.blank)
+        return flip(x) + 0 * x  # a missing cell stays NaN
+
+    def scorable(self) -> Bernoulli:
+        bits = Bernoulli()
+        bits.dim, bits.requirement = (
+            self.dim,
+            "0 or 1 here: grey levels have no probability. Draw bits from them",
+        )
+        return bits
 
 
 class Categorical(Likelihood):

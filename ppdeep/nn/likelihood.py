@@ -1,6 +1,6 @@
 """What every likelihood does: check data, adapt to it, and turn a network's outputs into a distribution."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,7 @@ class Columns(Part):
     """Columns of data as a network reads them: centred, scaled, and 0 where a cell is missing."""
 
     requirement = "a finite number"
+    noised: Callable[[Tensor], Tensor] | None = None  # makes the rows of a training batch from the data's
     is_open = False  # whether its tensors' shapes wait for the data
     center: Tensor
     spread: Tensor
@@ -109,6 +110,10 @@ class Likelihood(Columns):
     def initial_output(self) -> Tensor:
         """The output that fits the training data best without knowing the row."""
         return self.blank.new_zeros(self.num_outputs)
+
+    def scorable(self) -> Columns:
+        """What reads rows that are to be scored, if that is stricter than for training."""
+        return self
 
     def forward(self, output: Tensor) -> Cells:
         raise NotImplementedError

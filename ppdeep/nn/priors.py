@@ -149,6 +149,9 @@ class GivenPrior(Prior):
             raise ValueError(
                 f"The prior must be over scalars or over vectors of {dim}; its shape is {shape}."
             )
+        self._inspect(given)
+
+    def _inspect(self, given: Any) -> None:
         if given.support.is_discrete:
             raise ValueError(f"The prior must be continuous, and {type(given).__name__} is discrete.")
         if isinstance(given, torch.distributions.VonMises):

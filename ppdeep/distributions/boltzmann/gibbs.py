@@ -1,0 +1,74 @@
+"""Block Gibbs sampling of a `Machine`, at any temperature."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppdeep.bits import times
+from ppdeep.distributions.boltzmann.machine import Machine, State
+
+
+class Gibbs:
+    """Chains that redraw the even and the odd layers in turn. Use them without autograd.
+
+    Few units change in a sweep, so each layer keeps its input and adds only what the changes bring.
+
+    Args:
+        machine: the target.
+        state: the starting values of one side, or of both; [..., n_l].
+        base: independent units. With them, `update` can target base^(1 - β) machine^β.
+    """
+
+    def __init__(self, machine: Machine, state: State, base: Machine | None = None) -> None:
+        self.machine, self.state, self.base = machine, dict(state), base
+        self._sent: State = {}  # each layer as its neighbours' inputs last saw it
+        self._inputs: dict[int, Any] = {}
+        self._matrices: dict[tuple[int, int], Tensor] = {}
+        self._gaps = (
+            [b - a for a, b in zip(base.biases, machine.biases, strict=True)] if base else machine.biases
+        )
+
+    def _catch_up(self, parity: int) -> None:
+        """Bring one side's inputs up to date with the other side."""
+        stale = [i for i in self.machine.side(1 - parity) if self._sent.get(i) is not self.state[i]]
+        changes = {i: self.state[i] - self._sent[i] if i in self._sent else self.state[i] for i in stale}
+        for layer in self.machine.side(parity):
+            total = self._inputs.get(layer, self._gaps[layer])
+            for other, matrix in self.machine.neighbours(layer):
+                if other in changes:
+                    if (layer, other) not in self._matrices:
+                        self._matrices[layer, other] = matrix.contiguous()
+                    total = total + times(changes[other], self._matrices[layer, other])
+            self._inputs[layer] = total
+        self._sent |= {i: self.state[i] for i in stale}
+
+    def update(self, parity: int, beta: Any = 1.0) -> None:
+        """Redraw one side. A tensor ``beta`` broadcasts against [..., n_l]."""
+        self._catch_up(parity)
+        for layer in self.machine.side(parity):
+            units, field = self.machine.units[layer], self._inputs[layer]
+            if self.base:
+                units = self.base.units[layer].toward(units, beta)
+                bias = self.base.biases[layer]
+                field = bias.addcmul(beta, field) if isinstance(beta, Tensor) else bias.add(field, alpha=beta)
+            self.state[layer] = units.sample(field)
+
+    def sweep(self, count: int = 1, beta: Any = 1.0) -> State:
+        for _ in range(count):
+            self.update(0, beta)
+            self.update(1, beta)
+        return self.state
+
+    def log_ratio(self) -> Tensor:
+        """log f(s) of the machine less that of the base, for each chain."""
+        assert self.base is not None
+        self._catch_up(1)
+        total: Any = 0.0
+        for layer, state in self.state.items():
+            total = total + torch.linalg.vecdot(
+                state, self._inputs[layer] if layer % 2 else self._gaps[layer]
+            )
+            if (units := self.machine.units[layer]) is not self.base.units[layer]:
+                total = total + units.log_base(state) - self.base.units[layer].log_base(state)
+        return total

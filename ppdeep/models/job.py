@@ -1,0 +1,55 @@
+"""What one call of ``fit`` has to work with, and how a family that trains in stages divides it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ppdeep.infer.batches import Batch, Loader, Rows
+
+_OF_ONE_PROGRAM = ("loss", "optimizer", "score", "before_score", "history")
+
+
+@dataclass(frozen=True)
+class Job:
+    rows: Rows | Loader  # all of the data
+    train: Rows | Loader
+    held_out: Rows | Loader | None
+    options: dict[str, Any]  # the caller's, for `ppdeep.fit`
+
+    def mapped(self, change: Callable[[Tensor], Tensor] | None) -> "Job":
+        """The same job with each batch's first array changed as it is read."""
+        if change is None:
+            return self
+
+        def first(x: Tensor, *others: Tensor) -> Batch:
+            return change(x), *others
+
+        held_out = None if self.held_out is None else self.held_out.mapped(first)
+        return Job(self.rows.mapped(first), self.train.mapped(first), held_out, self.options)
+
+    def unlabelled(self) -> "Job":
+        rows, train, held_out = (
+            None if part is None else part.mapped(lambda x, *_: (x,))
+            for part in (self.rows, self.train, self.held_out)
+        )
+        return Job(rows, train, held_out, self.options)  # type: ignore[arg-type]
+
+    def stage(self, name: str | None, share: float, **options: Any) -> "Job":
+        """A share of the budgets. A named stage keeps a checkpoint of its own, beside the caller's."""
+        own = dict(self.options)
+        if "epochs" in own:
+            own["epochs"] = math.ceil(share * own["epochs"] - 1e-9)
+        if "max_time" in own:
+            own["max_time"] *= share
+        if "checkpoint" in own and name:
+            own["checkpoint"] = f"{own['checkpoint']}.{name}"
+        return replace(self, options=own | options)
+
+    def only(self, key: str) -> dict[str, Any]:
+        return {key: self.options[key]} if key in self.options else {}
+
+    def for_another_program(self) -> "Job":
+        return replace(self, options={k: v for k, v in self.options.items() if k not in _OF_ONE_PROGRAM})

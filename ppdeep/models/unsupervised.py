@@ -1,0 +1,178 @@
+"""The methods of any model of rows ``x``, and of any that gives each row layers of latents."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ppdeep import data, files
+from ppdeep.infer.batches import Loader, Rows
+from ppdeep.models.estimator import Estimator
+from ppdeep.parts import sizes
+
+BLOCK = 4096  # rows
+
+
+def blocks(chosen: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
+    return (chosen[start : start + size] for start in range(0, len(chosen), size))
+
+
+def has_holes(x: Tensor) -> Tensor:
+    return x.isnan().any(1)
+
+
+class Unsupervised(Estimator):
+    """A model of rows ``x``."""
+
+    dim: int
+
+    def _count(self, x: Tensor | None, y: Tensor | None, num_data: int | None) -> int:
+        """How many rows a call of the program is about."""
+        if y is not None:
+            raise ValueError(f"{type(self).__name__} models x alone; it takes no y.")
+        if x is not None and (x.dim() != 2 or x.shape[1] != self.dim):
+            raise ValueError(f"x must have shape (rows, {self.dim}), not {tuple(x.shape)}.")
+        return (num_data or 1) if x is None else len(x)
+
+    @staticmethod
+    def _suggested(binary: bool) -> dict[str, Any]:
+        return {"likelihood": "bernoulli"} if binary else {}
+
+    @classmethod
+    def from_data(cls, x: Any, **options: Any) -> Self:
+        """An untrained model with the dimension, scaling and starting values of ``x``.
+
+        Unless ``options`` name a likelihood, data of zeros and ones gets a Bernoulli one.
+        """
+        loader = isinstance(x, DataLoader)
+        chunks = (b[0] for b in Loader(x, torch.device("cpu")).batches(False)) if loader else [x]
+        tables = (data.read(chunk).values for chunk in chunks)
+        kinds = {(v.shape[1], data.is_binary(v)) for v in tables}
+        options = cls._suggested(all(binary for _, binary in kinds)) | options
+        return cls(min(kinds)[0], **options)._started_on([x])  # type: ignore[arg-type]
+
+    def fit(
+        self,
+        x: Any,
+        *,
+        validation: Any = "auto",
+        epochs: int | None = None,
+        max_time: float | None = None,
+        batch_size: int | None = None,
+        loss: Any = None,
+        optimizer: Any = None,
+        device: str | torch.device = "auto",
+        seed: int | None = None,
+        progress: bool | None = None,
+        checkpoint: files.PathLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """Train on ``x``, in which NaN means missing. A second call goes on from the first.
+
+        Args:
+            x: an array, tensor, DataFrame, memory map or DataLoader.
+            validation: data, a fraction of ``x``, or ``None``. By default a tenth is held out, at most 2000
+                rows, unless ``epochs`` is given or ``x`` is a DataLoader.
+            device: ``"auto"`` takes a GPU if there is one. The model stays there.
+            options: these and the other arguments are those of `ppdeep.fit`.
+        """
+        budgets = {"epochs": epochs, "max_time": max_time, "batch_size": batch_size}
+        parts = {"loss": loss, "optimizer": optimizer, "progress": progress, "checkpoint": checkpoint}
+        return self._fit([x], validation, device, seed, **budgets, **parts, **options)
+
+    def _table(self, x: Any, *, scored: bool = True) -> data.Table:
+        return self._tables([x], {"x": self.likelihood.scorable() if scored else self.likelihood})[0]
+
+    def _which(self, rows: Rows, test: Callable[[Tensor], Tensor]) -> np.ndarray:
+        found = (test(rows.take(slice(start, start + BLOCK))[0]) for start in range(0, len(rows), BLOCK))
+        return torch.cat(list(found)).cpu().numpy()
+
+    def _as_data(self, rows: Tensor) -> Any:
+        """New rows, held as the training data was."""
+        dtype = str(self.likelihood.blank.dtype).removeprefix("torch.")
+        held = self.formats[0] if self.formats else data.Format(dtype=dtype, shape=(self.dim,))
+        return held.like_data(rows, whole=self.likelihood.discrete)
+
+
+class Latent(Unsupervised):
+    """A model with layers of latents. A family adds the hooks that come first here."""
+
+    latent_dims: tuple[int, ...]
+
+    def _embed(self, x: Tensor, layer: int) -> Tensor:
+        """The guide's mean of one layer, for rows that it `_knows`."""
+        raise NotImplementedError
+
+    def _posterior_mean(self, rows: Rows, layer: int) -> Tensor:
+        """The mean of one layer, for any other rows."""
+        raise NotImplementedError
+
+    def _guess(self, rows: Rows, num_draws: int | None, num_particles: int) -> Tensor:
+        """Every cell's posterior mean [N, D], or draws [num_draws, N, D]."""
+        raise NotImplementedError
+
+    def _knows(self, x: Tensor) -> Tensor:
+        """For which rows `guide` has a good posterior."""
+        return ~has_holes(x)
+
+    def impute(
+        self, x: Any, *, num_samples: int | None = None, num_particles: int = 256, seed: int | None = None
+    ) -> Any:
+        """Fill the missing cells of ``x``; observed cells are untouched.
+
+        Each gets its posterior mean: rounded if the data is discrete, the likeliest code if categorical.
+
+        Args:
+            num_samples: return this many joint posterior draws instead, stacked on a new first axis (for a
+                DataFrame, a list).
+            num_particles: importance samples for each row; at least four are taken for each draw.
+        """
+        table = self._table(x)
+        count = 1 if num_samples is None else sizes(num_samples, "num_samples")[0]
+        with self._running(seed):
+            rows = self._rows([table])
+            filled = rows.take(slice(None))[0].repeat(count, 1, 1)
+            for chosen in blocks(np.flatnonzero(self._which(rows, has_holes))):
+                guesses = self._guess(rows.subset(chosen), num_samples, max(num_particles, 4 * count))
+                filled[:, chosen] = torch.where(
+                    filled[:, chosen].isnan(), guesses.to(filled), filled[:, chosen]
+                )
+        give = [table.like_data(version, whole=True) for version in filled]
+        if num_samples is None or table.index is not None:
+            return give[0] if num_samples is None else give
+        return torch.stack(give) if isinstance(give[0], Tensor) else np.stack(give)
+
+    def _layer(self, layer: int | None) -> int:
+        depth = len(self.latent_dims)
+        if layer is not None and not 1 <= abs(layer) <= depth:
+            raise ValueError(f"Layers count from 1, nearest the data, to {depth}; there is no layer {layer}.")
+        return depth if layer is None else layer if layer > 0 else depth + 1 + layer
+
+    def transform(self, x: Any, *, layer: int | None = None, seed: int | None = 0) -> Any:
+        """The posterior mean of a layer of latents, [N, K]: by default the top one; 1 is nearest the data.
+
+        This is the guide's mean. Rows with missing cells, and rows that a free-form guide has not seen, are
+        sampled from ``seed``.
+        """
+        level = self._layer(layer)
+        table, means = self._means(x, level, self._embed, self._posterior_mean, seed)
+        return table.wrap(means, [f"z{level}_{k}" for k in range(means.shape[1])])
+
+    def _means(
+        self, x: Any, what: Any, direct: Callable, sampled: Callable, seed: int | None
+    ) -> tuple[data.Table, Tensor]:
+        """``direct(x, what)`` for the rows that the guide knows, and ``sampled(rows, what)`` for the rest."""
+        table = self._table(x, scored=False)
+        with self._running(seed):
+            rows = self._rows([table])
+            known = self._which(rows, self._knows)
+            order = np.flatnonzero(known), np.flatnonzero(~known)
+            if len(order[1]):
+                self._table(x)
+            parts = [direct(rows.take(chosen)[0], what) for chosen in blocks(order[0])]
+            parts += [sampled(rows.subset(chosen), what) for chosen in blocks(order[1])]
+            means = torch.cat([part.to(self.likelihood.blank) for part in parts])
+        return table, means[np.argsort(np.concatenate(order))]
