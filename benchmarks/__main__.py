@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deep_gp, dlgm, gplvm, svi
+from benchmarks import binary, binary_speed, deep_gp, dlgm, gplvm, svi
 
-BENCHMARKS = {**svi.BENCHMARKS, **dlgm.BENCHMARKS, **deep_gp.BENCHMARKS, **gplvm.BENCHMARKS}
+MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary
+BENCHMARKS = {name: run for module in MODULES for name, run in module.BENCHMARKS.items()}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))

@@ -1,12 +1,12 @@
 """Kernels for binary units: coin flips, summed log-probabilities, and products with mostly zero matrices."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, logsigmoid
+from torch.nn.functional import logsigmoid
 
 from ppdeep import products
 
@@ -14,58 +14,100 @@ _MANY = 2**13  # cells; with fewer, a plain kernel's one call beats several fast
 _DENSEST = 0.25  # the share of non-zeros up to which adding rows beats a dense product
 
 
-@torch.no_grad()
-def flip(probs: Tensor, shape: Any = None) -> Tensor:
-    """Bernoulli draws of this shape, by default that of ``probs``."""
-    shape = probs.shape if shape is None else shape
-    count = math.prod(shape)
-    if not probs.is_cpu or count < _MANY or probs.dtype != torch.float32:
-        return probs.new_empty(shape).uniform_().lt_(probs)
+def _define(schema: str, kernel: Callable, shapes: Callable, *tags: torch.Tag) -> None:
+    """Make a CPU kernel one operator, so that a recorded step does not see it branch on values."""
+    name, bracket, signature = f"ppdeep::{schema}".partition("(")
+    torch.library.define(name, bracket + signature, tags=tags)
+    torch.library.impl(name, "cpu", kernel)
+    torch.library.impl(name, "meta", shapes)
+
+
+def _flip(probs: Tensor) -> Tensor:
     # Random bits are the cost on a CPU. Each cell gets 16 of its own, and shares the next 8 with its row,
     # so each cell's probability is as exact as with torch.rand.
-    words = torch.randint(-(2**63), 2**63 - 1, (-(-count // 4),), device="cpu")
-    uniform = words.view(torch.int16)[:count].view(shape).to(probs.dtype)
-    lowest = probs.new_empty(*shape[:-1], 1).random_(256).mul_(2**-24).add_(0.5)
-    return torch.add(lowest, uniform, alpha=2**-16).lt_(probs)
+    words = probs.new_empty(-(-probs.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    uniform = words.view(torch.int16)[: probs.numel()].view(probs.shape).to(probs.dtype)
+    lowest = probs.new_empty(*probs.shape[:-1], 1).random_(256).mul_(2**-24).add_(0.5)
+    return torch.add(lowest, uniform, alpha=2**-16, out=uniform).lt_(probs)
+
+
+_define(
+    "flip(Tensor probs) -> Tensor",
+    _flip,
+    lambda probs: probs.new_empty(probs.shape),
+    torch.Tag.nondeterministic_seeded,
+)
+
+
+def flip(probs: Tensor, shape: Any = None) -> Tensor:
+    """Bernoulli draws of this shape, by default that of ``probs``."""
+    probs = probs.detach() if shape is None else probs.detach().expand(shape)
+    if probs.is_cpu and probs.numel() >= _MANY and probs.dtype == torch.float32:
+        return torch.ops.ppdeep.flip(probs)
+    return probs.new_empty(probs.shape).uniform_().lt_(probs)
+
+
+def _chances(logits: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ log σ(signs · logits), and those σ. Logarithms are the cost, so up to 8 factors share one."""
+    products = chances = torch.mul(signs, logits).contiguous().sigmoid_()
+    while products.shape[-1] % 2 == 0 and 8 * products.shape[-1] > chances.shape[-1]:
+        products = torch.mul(*products.chunk(2, -1))
+    return (products.log() if products.amin() > 1e-35 else logsigmoid(signs * logits)).sum(-1), chances
+
+
+def _chances_shape(logits: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    shape = torch.broadcast_shapes(logits.shape, signs.shape)
+    return logits.new_empty(shape[:-1]), logits.new_empty(shape)
+
+
+_define("chances(Tensor logits, Tensor signs) -> (Tensor, Tensor)", _chances, _chances_shape)
 
 
 class _LogSigmoidSum(torch.autograd.Function):
-    """log σ(t) = min(t, 0) + log σ(|t|). Those σ are at least ½, so 64 of them can share one logarithm."""
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, signs: Tensor) -> Tensor:
+        total, chances = torch.ops.ppdeep.chances(logits, signs)
+        ctx.save_for_backward(logits, signs, chances)
+        return total
 
     @staticmethod
-    def forward(ctx: Any, t: Tensor) -> Tensor:
-        ctx.save_for_backward(t)
-        group = max(size for size in range(1, 65) if t.shape[-1] % size == 0)
-        grouped = t.abs().sigmoid_().unflatten(-1, (group, -1)).prod(-2)
-        return t.clamp(max=0).sum(-1) + grouped.log_().sum(-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        # The floor keeps subnormal floats out of the products that follow.
-        return ctx.saved_tensors[0].neg().clamp(min=-40).sigmoid() * grad[..., None]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logits, signs, chances = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            chances = (signs * logits).sigmoid()
+        return (chances - 1) * signs * -grad[..., None], None
 
 
-def log_sigmoid_sum(t: Tensor) -> Tensor:
-    """Σ log σ(t) over the last dimension."""
-    return _LogSigmoidSum.apply(t) if t.is_cpu and t.numel() >= _MANY else logsigmoid(t).sum(-1)
+def log_sigmoid_sum(logits: Tensor, signs: Tensor) -> Tensor:
+    """Σ log σ(signs · logits) over the last dimension."""
+    if logits.is_cpu and max(logits.numel(), signs.numel()) >= _MANY and not signs.requires_grad:
+        return _LogSigmoidSum.apply(logits, signs)
+    return logsigmoid(signs * logits).sum(-1)
+
+
+def softplus_sum(logits: Tensor) -> Tensor:
+    """Σ log(1 + exp(logits)) over the last dimension."""
+    return -log_sigmoid_sum(logits, logits.new_full((), -1.0))
 
 
 def _sparse_mm(left: Tensor, right: Tensor) -> Tensor:
-    nonzero = left.detach().numpy() != 0
-    if np.count_nonzero(nonzero) > _DENSEST * nonzero.size:
-        return products.linear(left.detach(), right.detach().T)
-    cells = torch.from_numpy(np.flatnonzero(nonzero))
-    rows = torch.arange(0, left.numel(), left.shape[1], device="cpu")
-    offsets = torch.searchsorted(cells, rows)
-    columns = cells - rows.repeat_interleave(offsets.diff(append=offsets.new_tensor([len(cells)])))
-    values = left.detach().take(cells)
-    return embedding_bag(columns, right.detach().contiguous(), offsets, mode="sum", per_sample_weights=values)
+    left, right = left.detach(), right.detach()
+    array = left.numpy()  # NumPy finds and gathers non-zeros in a third of torch's time
+    nonzero = array != 0
+    if np.count_nonzero(nonzero) > _DENSEST * array.size:
+        return products.linear(left, right.T)
+    cells, rows = np.flatnonzero(nonzero), np.arange(0, array.size + 1, array.shape[1])
+    offsets = cells.searchsorted(rows)
+    columns = cells - rows[:-1].repeat(np.diff(offsets))
+    columns, offsets, values = map(torch.from_numpy, (columns, offsets, array.ravel().take(cells)))
+    return torch.embedding_bag(right.contiguous(), columns, offsets, False, 0, False, values, True)[0]
 
 
-# An operator of its own, so that a recorded step sees fixed shapes whatever the number of non-zeros.
-torch.library.define("ppdeep::sparse_mm", "(Tensor left, Tensor right) -> Tensor")
-torch.library.impl("ppdeep::sparse_mm", "cpu", _sparse_mm)
-torch.library.impl("ppdeep::sparse_mm", "meta", lambda left, right: left.new_empty(len(left), right.shape[1]))
+_define(
+    "sparse_mm(Tensor left, Tensor right) -> Tensor",
+    _sparse_mm,
+    lambda left, right: left.new_empty(len(left), right.shape[1]),
+)
 
 
 class _Times(torch.autograd.Function):

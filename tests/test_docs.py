@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import ppdeep
 
@@ -21,9 +22,9 @@ def test_snippet_runs(code, tmp_path, monkeypatch):
     exec(code, {})
 
 
-@pytest.mark.parametrize("module", [ppdeep.models.dlgm, ppdeep.models.gplvm, ppdeep.models.deep_gp])
+@pytest.mark.parametrize("module", ["dlgm", "gplvm", "deep_gp", "sigmoid_belief_net", "rbm", "dbn", "dbm"])
 def test_docstring_examples(module):
-    results = doctest.testmod(module)
+    results = doctest.testmod(getattr(ppdeep.models, module), extraglobs={"torch": torch})
     assert results.attempted and not results.failed
 
 

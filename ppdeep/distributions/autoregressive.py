@@ -6,7 +6,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Size, Tensor
 
-from ppdeep.bits import flip, log_sigmoid_sum
+from ppdeep.bits import flip, softplus_sum
 from ppdeep.distributions.cells import Bits
 
 
@@ -69,5 +69,5 @@ class BitsMixture(TorchDistribution):
         return flip(self.logits.sigmoid()[torch.arange(rows, device=device), chosen])
 
     def log_prob(self, value: Tensor) -> Tensor:
-        scores = torch.einsum("...nd,nmd->...nm", value, self.logits) + log_sigmoid_sum(-self.logits)
+        scores = torch.einsum("...nd,nmd->...nm", value, self.logits) - softplus_sum(self.logits)
         return scores.logsumexp(-1) - scores.new_tensor(self.logits.shape[1]).log()

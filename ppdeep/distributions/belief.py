@@ -8,7 +8,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Size, Tensor
 
-from ppdeep.bits import flip, log_sigmoid_sum
+from ppdeep.bits import flip, log_sigmoid_sum, softplus_sum
 from ppdeep.distributions.boltzmann import Boltzmann
 from ppdeep.distributions.boltzmann.units import Binary
 from ppdeep.distributions.cells import Bits
@@ -69,7 +69,7 @@ class BeliefNet(TorchDistribution):
         log_mass = self.top.log_prob(states[-1])
         for level in range(len(self.weights) - 1, 0, -1):
             logits = self._logits(level, states[level])
-            log_mass = (states[level - 1] @ logits.T + log_sigmoid_sum(-logits) + log_mass).logsumexp(-1)
+            log_mass = (states[level - 1] @ logits.T - softplus_sum(logits) + log_mass).logsumexp(-1)
         logits = states[0] @ self.weights[0] + self.biases[0][..., None, :]
         return (Bits(logits).log_prob(value[..., None, :]) + log_mass).logsumexp(-1)
 
@@ -86,15 +86,15 @@ class BeliefNet(TorchDistribution):
             for level in range(1, len(state)):
                 z, weight = state[level], self.weights[level - 1]
                 prior, signs = self._prior_odds(level, state), (2 * state[level - 1] - 1).nan_to_num()
-                margins = signs * self._logits(level - 1, z)
-                fit, noise = log_sigmoid_sum(margins), torch.rand_like(z).logit_()
+                below = self._logits(level - 1, z)
+                fit, noise = log_sigmoid_sum(below, signs), torch.rand_like(z).logit_()
                 for unit, row in enumerate(weight):
                     toward = 1 - 2 * z[..., unit]  # 1 if a flip turns the unit on
-                    other = margins.addcmul(signs * row, toward[..., None])
-                    other_fit = log_sigmoid_sum(other)
+                    other_fit = log_sigmoid_sum(below.addcmul(toward[..., None], row), signs)
                     flips = other_fit - fit + toward * prior(unit) > noise[..., unit]
                     z[..., unit] += toward * flips
-                    margins, fit = other.where(flips[..., None], margins), other_fit.where(flips, fit)
+                    below.addcmul_((toward * flips)[..., None], row)
+                    fit = other_fit.where(flips, fit)
         return state[1:]
 
     def _prior_odds(self, level: int, state: Sequence[Tensor]) -> Callable[[int], Tensor]:

@@ -112,19 +112,9 @@ class Bits(Cells):
         signs = self._signs(value)
         return logsigmoid(signs * self.base.logits) * signs.abs()
 
-    def _without_logs(self, signs: Tensor) -> Tensor | None:
-        """For scoring on a CPU: multiply probabilities in cache-sized slices, wherever none underflows."""
-        if torch.is_grad_enabled() or not signs.is_cpu or self.base.logits.numel() <= 2**14:
-            return None
-        pieces = zip(signs.split(64, -1), self.base.logits.split(64, -1), strict=True)
-        products = torch.stack([(sign * logits).sigmoid_().prod(-1) for sign, logits in pieces])
-        return products.log_().sum(0) if products.min() > 1e-35 else None
-
     def log_prob(self, value: Tensor) -> Tensor:
         signs = self._signs(value)
-        log_prob = self._without_logs(signs)
-        if log_prob is None:
-            log_prob = log_sigmoid_sum(signs * self.base.logits)
+        log_prob = log_sigmoid_sum(self.base.logits, signs)
         if not self._has_holes(value):
             return log_prob
         seen = signs.abs().sum(-1)

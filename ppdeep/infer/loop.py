@@ -19,6 +19,7 @@ from ppdeep import files, recipes
 from ppdeep.infer.batches import Batch, Loader, Rows, as_batches
 from ppdeep.infer.history import History
 from ppdeep.infer.optimizers import adam
+from ppdeep.infer.particles import draw
 from ppdeep.infer.schedule import SCHEDULES, Plateau, Schedule
 from ppdeep.infer.state import State, owner_of
 from ppdeep.infer.structure import RowTerms, global_latents
@@ -210,7 +211,7 @@ class _Run:
         with self.state.evaluating():
             self.row_terms = RowTerms(global_latents(self.svi.model, self.svi.guide, batch, self.kwargs))
             with torch.no_grad(), self.row_terms:
-                self.svi.model(*batch, **self.kwargs)
+                draw(self.svi.model, self.svi.guide, batch, self.kwargs, None)
         scaled = self.train.steps == 1 or self.row_terms.scale != 1
         for name in () if scaled else self.row_terms.global_names:
             raise ValueError(

@@ -39,23 +39,25 @@ def _natural_step(held: Tensor, grad: Tensor, lr: float) -> Tensor:
 
 
 def _make(
-    parameters: list[Tensor], *, natural: bool, lr: float, weight_decay: float
+    parameters: list[Tensor], *, natural: bool, lr: float, weight_decay: float, momentum: float
 ) -> torch.optim.Optimizer:
     if natural:
         return NaturalGradient(parameters, lr)
     return torch.optim.AdamW(
-        parameters, lr, (0.9, 0.99), weight_decay=weight_decay * (parameters[0].dim() > 1)
+        parameters, lr, (float(momentum), 0.99), weight_decay=weight_decay * (parameters[0].dim() > 1)
     )
 
 
-def adam(lr: float, weight_decay: float = 0.0, natural_lr: float = 0.1) -> PyroOptim:
+def adam(lr: float, weight_decay: float = 0.0, natural_lr: float = 0.1, momentum: float = 0.9) -> PyroOptim:
     """The default optimiser: Adam, with decoupled weight decay on matrices only.
 
     A GP layer with ``guide="natural"`` takes natural-gradient steps of ``natural_lr`` instead.
+    Persistent chains want no ``momentum``: they lag behind the weights, and more lag makes the fit oscillate.
     """
 
     def settings(name: str) -> dict[str, Any]:
         natural = name.endswith(".posterior.natural")
-        return {"natural": natural, "lr": natural_lr if natural else lr, "weight_decay": weight_decay}
+        rate = natural_lr if natural else lr
+        return {"natural": natural, "lr": rate, "weight_decay": weight_decay, "momentum": momentum}
 
     return PyroOptim(_make, settings)

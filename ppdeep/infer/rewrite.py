@@ -17,8 +17,9 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 # Operators whose method takes the same positional arguments.
 _METHODS = frozenset(
     ("add", "addmm", "bmm", "div", "exp", "expand", "log", "mm", "mul", "neg", "permute", "pow", "select")
-    + ("sigmoid", "sqrt", "sub", "sum", "t", "transpose", "tril", "unsqueeze", "view")
+    + ("sigmoid", "sqrt", "sub", "sum", "t", "transpose", "tril", "unsqueeze", "view", "abs", "clamp")
 )
+_IN_PLACE = frozenset(("abs", "add", "clamp", "div", "exp", "log", "mul", "neg", "sigmoid", "sqrt", "sub"))
 
 
 def simplify(graph: Graph, *, bfloat16: bool) -> fx.GraphModule:
@@ -78,14 +79,35 @@ def _as_bfloat16(node: Any) -> fx.Node:
     return node.graph.call_function(aten._to_copy.default, (node,), {"dtype": torch.bfloat16})
 
 
+def _is_spare(node: Any) -> bool:
+    """Whether a node owns its memory, and has one reader."""
+    results = getattr(getattr(node.target, "_schema", None), "returns", ())
+    owns = (
+        len(results) == 1 and results[0].alias_info is None and node.target is not aten._unsafe_view.default
+    )
+    return owns and len(node.users) == 1
+
+
+def _laid_out_alike(*nodes: Any) -> bool:
+    first, second = (node.meta.get("val") for node in nodes)
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return False
+    return all(getattr(first, key) == getattr(second, key) for key in ("shape", "dtype", "device")) and (
+        first.stride() == second.stride()
+    )
+
+
 def interpret(module: fx.GraphModule) -> Runner:
     """The graph without a compiler. A tensor's methods are called in a third of the time of ``torch.ops``."""
     copy = fx.Graph()
     copy.output(copy.graph_copy(module.graph, {}))
+    spare = {node for node in copy.nodes if _is_spare(node)}
     for node in copy.nodes:
         name = getattr(node.target, "_opname", None)
         if name in _METHODS and not node.kwargs and isinstance(node.args[0], fx.Node):
-            node.op, node.target = "call_method", name
+            # Writing over a result that nothing else reads keeps the step's memory in the cache.
+            overwrites = name in _IN_PLACE and node.args[0] in spare and _laid_out_alike(node, node.args[0])
+            node.op, node.target = "call_method", name + "_" * overwrites
     return torch.inference_mode()(fx.GraphModule(torch.nn.Module(), copy).forward)
 
 

@@ -19,7 +19,8 @@ def global_latents(model: Callable, guide: Callable, batch: Batch, kwargs: dict[
         with poutine.block():
             particles = draw(model, guide, rows, kwargs, None)
         for site in particles.observed():
-            site["fn"].log_prob(site["value"])  # fails if a guide has kept its first number of rows
+            # Fails if a guide has kept its first number of rows.
+            torch.broadcast_shapes(site["fn"].batch_shape + site["fn"].event_shape, site["value"].shape)
         sites = particles.model | particles.guide
         return {name: site["value"].shape for name, site in sites.items() if not site["is_observed"]}
 

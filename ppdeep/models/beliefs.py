@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,15 @@ import torch
 from torch import Tensor
 
 from ppdeep import infer
+from ppdeep.bits import flip
 from ppdeep.distributions import Bits
 from ppdeep.distributions.autoregressive import BitsMixture
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import Particles
 from ppdeep.models.directed import Directed
+from ppdeep.models.job import Job
+from ppdeep.models.rbm import RBM, stack
+from ppdeep.models.undirected import TYPICAL_ROWS
 from ppdeep.models.unsupervised import blocks
 from ppdeep.nn import sites
 from ppdeep.nn.beliefs import BeliefLayers
@@ -84,6 +89,25 @@ class Beliefs(Directed):
 
     def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
         self.layers.generative[0][0].bias.copy_(self.likelihood.initial_output())
+
+    def _stack(self, job: Job, share: float, given: Sequence[RBM], above: Sequence[RBM] = ()) -> list[RBM]:
+        """Train an RBM for each directed layer, and any ``above`` them, and tie both of a layer's maps to it."""
+        rate = self.likelihood.center.to(self.likelihood.blank)
+        machines = [*(RBM(*pair) for pair in pairwise(self.layers.dims)), *above]
+        # An RBM takes no holes, so in this stage they get bits at their column's rate.
+        job = job.mapped(lambda x: x.where(~x.isnan(), flip(rate, x.shape)) if x.is_floating_point() else x)
+        stacked = stack(machines, given, job, self.likelihood.blank, share, mirrored=True)
+        with torch.no_grad():
+            for level, rbm in enumerate(stacked[: self._depth]):
+                self.layers.tie(level, rbm.layers(), self.layers.rate(level) if level else rate)
+        return stacked
+
+    def _hooks(self, job: Job) -> dict[str, Any]:
+        features = self.likelihood.features(job.train.sample(TYPICAL_ROWS)[0])
+        return {"before_score": lambda: self._recenter(features)}
+
+    def _recenter(self, features: Tensor) -> None:
+        self.layers.recenter(features)
 
     # Importance sampling
 

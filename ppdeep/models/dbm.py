@@ -54,23 +54,20 @@ class DBM(Undirected):
             self.layers = BoltzmannLayers((self.dim, *self.latent_dims))
         self.arguments["latent_dims"] = self.latent_dims
 
-    def pretrain(
-        self,
-        x: Any,
-        *,
-        validation: Any = "auto",
-        device: Any = "auto",
-        seed: int | None = None,
-        **options: Any,
-    ) -> Self:
-        """Replace the weights by those of a greedy stack of RBMs. The options are those of `fit`."""
-        with self._job([x], validation, device, seed, **options) as job:
-            self._pretrain(job, 1.0)
+    def pretrain(self, x: Any, *, rbms: Sequence[RBM] = (), **options: Any) -> Self:
+        """Replace the weights by those of a greedy stack of RBMs.
+
+        Args:
+            rbms: trained RBMs for the lowest layers; the rest are trained here.
+            options: those of `fit`.
+        """
+        with self._job([x], **options) as job:
+            self._pretrain(job, 1.0, rbms)
         return self
 
-    def _pretrain(self, job: Job, share: float) -> None:
+    def _pretrain(self, job: Job, share: float, given: Sequence[RBM] = ()) -> None:
         machines = [RBM(*pair) for pair in pairwise(self.layers.dims)]
-        self._adopt([rbm.layers for rbm in stack(machines, job, self.likelihood.blank, share)])
+        self._adopt([rbm.layers for rbm in stack(machines, given, job, self.likelihood.blank, share)])
 
     @torch.no_grad()
     def _adopt(self, stacked: Sequence[BoltzmannLayers]) -> None:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -22,8 +21,8 @@ from ppdeep.models.beliefs import Beliefs
 from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
 from ppdeep.models.labels import Hybrid, TopRBM, label_column, label_given, observe_label
-from ppdeep.models.rbm import RBM, stack
-from ppdeep.models.undirected import BINARY, PATIENCE, TYPICAL_ROWS, rough_log_z, usual_width, visible_units
+from ppdeep.models.rbm import RBM
+from ppdeep.models.undirected import BINARY, PATIENCE, rough_log_z, usual_width, visible_units
 from ppdeep.nn import BoltzmannLayers, sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Columns, Summary
@@ -104,7 +103,7 @@ class DBN(Beliefs):
 
     def _given(self, x: Any, y: Any, options: dict[str, Any]) -> Any:
         arrays = [x] if y is None else [x, y]
-        settings = {"validation": "auto", "device": "auto", "seed": None} | options
+        settings = dict(options)
         weight = settings.pop("discriminative", 0.0)
         if weight and not self.labels:
             raise ValueError("discriminative needs labels: build the DBN with num_classes.")
@@ -141,10 +140,14 @@ class DBN(Beliefs):
             self._finish(job.stage(None, 0.3, epochs=left, **best))
         return self
 
-    def pretrain(self, x: Any, y: Any = None, **options: Any) -> Self:
-        """Step 1: replace the weights by those of a greedy stack of RBMs, tied in both directions."""
+    def pretrain(self, x: Any, y: Any = None, *, rbms: Sequence[RBM] = (), **options: Any) -> Self:
+        """Step 1: replace the weights by those of a greedy stack of RBMs, tied in both directions.
+
+        Args:
+            rbms: trained RBMs for the lowest layers; the rest are trained here.
+        """
         with self._given(x, y, options) as job:
-            self._pretrain(job, 1.0)
+            self._pretrain(job, 1.0, rbms)
         return self
 
     def up_down(self, x: Any, y: Any = None, **options: Any) -> Self:
@@ -167,17 +170,9 @@ class DBN(Beliefs):
             self._finish(job)
         return self
 
-    def _pretrain(self, job: Job, share: float) -> None:
-        rate = self.likelihood.center.to(self.likelihood.blank)
-        machines = [RBM(*pair) for pair in pairwise(self.layers.dims)]
-        machines.append(TopRBM(*self.latent_dims[-2:], self.arguments["num_classes"]))
-        # An RBM takes no holes, so until the next step they get bits at their column's rate.
-        job = job.mapped(lambda x: x.where(~x.isnan(), flip(rate, x.shape)) if x.is_floating_point() else x)
-        *lower, top = stack(machines, job, self.likelihood.blank, share)
-        with torch.no_grad():
-            for level, rbm in enumerate(lower):
-                self.layers.tie(level, rbm.layers(), self.layers.rate(level) if level else rate)
-        self.top.load_state_dict(top.layers.state_dict())
+    def _pretrain(self, job: Job, share: float, given: Sequence[RBM] = ()) -> None:
+        top = TopRBM(*self.latent_dims[-2:], self.arguments["num_classes"])
+        self.top.load_state_dict(self._stack(job, share, given, [top])[-1].layers.state_dict())
 
     def _select(self, job: Job, candidates: Sequence[dict]) -> dict[str, Any]:
         if job.held_out is None or not candidates:
@@ -204,22 +199,14 @@ class DBN(Beliefs):
         super()._adapt(rows, summaries)
         self.top.start(super()._embed(summaries[0].sample, self._depth))
 
-    def _hooks(self, job: Job) -> dict[str, Any]:
-        x = job.train.sample(TYPICAL_ROWS)[0]
-
-        def recenter() -> None:
-            z = self.likelihood.features(x)
-            for level in range(1, self._depth + 1):
-                z = flip(self.layers.up(level, z).sigmoid())
-            self.top.recenter(z)
-
-        return {"before_score": recenter}
+    def _recenter(self, features: Tensor) -> None:
+        self.top.recenter(self.layers.recenter(features))
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         wake_sleep = infer.ReweightedWakeSleep(5, sleep=0.5)
         return {
-            "loss": infer.PersistentContrastiveDivergence(5, bound=wake_sleep),
-            "optimizer": infer.adam(min(0.005, 0.03 / self.dim**0.5), weight_decay=0.01),
+            "loss": infer.PersistentContrastiveDivergence(4, bound=wake_sleep),
+            "optimizer": infer.adam(min(0.005, 0.03 / self.dim**0.5), weight_decay=0.02, momentum=0),
             "patience": PATIENCE,
         }
 

@@ -193,7 +193,12 @@ class Estimator(Part):
 
     @contextmanager
     def _job(
-        self, arrays: Sequence[Any], validation: Any, device: Any, seed: int | None, **options: Any
+        self,
+        arrays: Sequence[Any],
+        validation: Any = "auto",
+        device: Any = "auto",
+        seed: int | None = None,
+        **options: Any,
     ) -> Iterator[Job]:
         """Check the settings, read and split the data, and start from it if it is the first."""
         if device == "auto":

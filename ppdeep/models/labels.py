@@ -24,7 +24,8 @@ def label_column(num_classes: int | None) -> Categorical | None:
 
 def label_given(top: Any, z: Tensor) -> Cells:
     """p(label | z), by each label's free energy."""
-    return Cells(dist.Categorical(logits=top.class_scores(z)[..., None, :]), z.dtype)
+    scores = top.class_scores(z).nan_to_num()  # so that a diverged fit fails at its loss, not at a draw
+    return Cells(dist.Categorical(logits=scores[..., None, :]), z.dtype)
 
 
 def observe_label(name: str, top: Any, z: Tensor, y: Tensor) -> None:

@@ -1,13 +1,15 @@
 """The restricted Boltzmann machine (Smolensky 1986), and greedy stacks of them."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ppdeep import data
-from ppdeep.bits import flip
+from ppdeep.distributions import Boltzmann
 from ppdeep.models.job import Job
 from ppdeep.models.undirected import BINARY, Undirected, usual_width, visible_units
 from ppdeep.nn import BoltzmannLayers, Gaussian
@@ -57,19 +59,45 @@ class RBM(Undirected):
         return {"likelihood": "bernoulli" if binary else "gaussian"}
 
 
-def stack(machines: Sequence[RBM], job: Job, like: Tensor, share: float) -> Iterator[RBM]:
+def stack(
+    machines: Sequence[RBM],
+    given: Sequence[RBM],
+    job: Job,
+    like: Tensor,
+    share: float,
+    mirrored: bool = False,
+) -> list[RBM]:
     """Train each RBM on hidden states drawn from the one before; the last one gets any labels.
 
-    Each has all of the job's epochs, and all together ``share`` of its time.
+    Args:
+        given: trained RBMs, to use in place of the first machines.
+        share: of the job's time, for all together. Each has all of its epochs.
+        mirrored: an RBM that is wide enough starts as the one below it, upside down. That leaves a deep
+            belief net's density as it was, so the new layer can only be trained to improve on it.
     """
-    job = job.for_another_program()
-    for level, rbm in enumerate(machines, 1):
-        stage = job.stage(f"layer{level}", share / len(machines), **job.only("epochs"))
-        stage = stage if len(rbm._columns()) > 1 else stage.unlabelled()
+    for level, rbm in enumerate(given):
+        wanted = machines[level].layers.dims if level < len(machines) else None
+        if (
+            not isinstance(rbm, RBM)
+            or rbm.layers.dims != wanted
+            or rbm._noise() is not None
+            or not rbm.layers.centered
+        ):
+            raise ValueError(f"rbms[{level}] must be a binary, centred RBM with layers of {wanted} units.")
+    job, stacked = job.for_another_program(), [*map(copy.deepcopy, given), *machines[len(given) :]]
+    for level, rbm in enumerate(stacked):
         rbm.to(like.device, like.dtype if like.dtype == torch.float64 else None)
-        rbm._start(stage.train, [data.Format(shape=(columns.dim,)) for columns in rbm._columns().values()])
-        rbm._train(stage)
-        yield rbm
+        if level >= len(given):
+            stage = job.stage(f"layer{level + 1}", share / (len(stacked) - len(given)), **job.only("epochs"))
+            stage = stage if len(rbm._columns()) > 1 else stage.unlabelled()
+            rbm._start(stage.train, [data.Format(shape=(part.dim,)) for part in rbm._columns().values()])
+            if mirrored and level and stacked[level - 1].dim <= rbm.latent_dims[0]:
+                rbm.layers.mirror(stacked[level - 1].layers)
+            rbm._train(stage)
         with torch.no_grad():
-            fn = rbm._distribution()
-        job = job.mapped(lambda x, fn=fn: flip(fn.machine.field(1, {0: fn.as_units(x)}).sigmoid()))  # type: ignore[misc]
+            job = job.mapped(partial(_hidden, rbm.layers()))
+    return stacked
+
+
+def _hidden(fn: Boltzmann, x: Tensor) -> Tensor:
+    return fn.hidden_state(x)[1]

@@ -1,7 +1,7 @@
 """The sigmoid belief net (Neal 1992), with a recognition network."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from ppdeep import infer
 from ppdeep.distributions import Bits
 from ppdeep.models.beliefs import Beliefs
+from ppdeep.models.rbm import RBM
 from ppdeep.models.undirected import BINARY, visible_units
 from ppdeep.nn import sites
-from ppdeep.nn.beliefs import BeliefLayers, Lateral, as_prior
+from ppdeep.nn.beliefs import BeliefLayers, IndependentBits, Lateral, as_prior
 from ppdeep.parts import sizes
 
 _SURE = 30.0  # a logit
@@ -28,7 +29,7 @@ class SigmoidBeliefNet(Beliefs):
         latent_dims: the size of each layer, nearest the data first.
         prior: ``"bernoulli"`` for independent bits, ``"autoregressive"``, any Pyro distribution over bits, or a
             module that returns one.
-        guide: the first recognition map, ``"mlp"`` or ``"linear"``. Those above it are linear.
+        guide: the first recognition map, ``"linear"`` or ``"mlp"``. Those above it are linear.
         likelihood, name: as for `RBM`, but binary only.
         lateral: add an arrow from each column to every later one. It suits tables, above all one-hot codes.
             Such a net trains on complete rows only.
@@ -46,7 +47,7 @@ class SigmoidBeliefNet(Beliefs):
         dim: int,
         latent_dims: int | Sequence[int] | None = None,
         prior: Any = "bernoulli",
-        guide: str = "mlp",
+        guide: str = "linear",
         likelihood: str = "bernoulli",
         *,
         lateral: bool = False,
@@ -69,6 +70,19 @@ class SigmoidBeliefNet(Beliefs):
         sites.register(self.name, **parts)
         with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):
             return self._downward(self._highest(self.prior()), x)
+
+    def pretrain(self, x: Any, *, rbms: Sequence[RBM] = (), **options: Any) -> Self:
+        """Replace the layers and the guide by a greedy stack of RBMs, as `DBN.pretrain` does.
+
+        `fit` does not need it, but gets further from there when the layers are wide.
+        """
+        if self.arguments["guide"] != "linear":
+            raise ValueError("An RBM can only start a linear recognition map: use guide='linear'.")
+        with self._job([x], **options) as job:
+            self._stack(job, 1.0, rbms)
+        if isinstance(self.prior, IndependentBits):
+            self.prior.logits.data.copy_(self.layers.rate(self._depth).logit(1e-3))
+        return self
 
     def _top(self) -> Any:
         return self.prior()
@@ -99,7 +113,7 @@ class SigmoidBeliefNet(Beliefs):
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         rate = min(0.01, 0.08 / self.dim**0.5)
         return {
-            "loss": infer.VIMCO(10),
+            "loss": infer.ReweightedWakeSleep(10, sleep=0.5),
             "optimizer": infer.adam(rate, weight_decay=0.02),
             "tolerates_bfloat16": True,
         }

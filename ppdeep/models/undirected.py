@@ -91,8 +91,8 @@ class Undirected(Latent):
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         return {
-            "loss": infer.PersistentContrastiveDivergence(5),
-            "optimizer": infer.adam(min(0.02, 0.1 / self.dim**0.5), weight_decay=0.01),
+            "loss": infer.PersistentContrastiveDivergence(4),
+            "optimizer": infer.adam(min(0.02, 0.08 / self.dim**0.5), weight_decay=0.02, momentum=0),
             "patience": PATIENCE,
         }
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ppdeep.bits import flip
 from ppdeep.distributions import AutoregressiveBits, BeliefNet, Bits
 from ppdeep.nn.mlp import MLP
 from ppdeep.nn.priors import Encode, GivenPrior, Prior
@@ -48,6 +49,18 @@ class BeliefLayers(nn.Module):
         weights = [layer[0].weight.T for layer in self.generative]
         biases = [self.down(level, torch.zeros_like(weight[:, 0])) for level, weight in enumerate(weights)]
         return BeliefNet(top, weights, [biases[0] + lateral, *biases[1:]])
+
+    @torch.no_grad()
+    def recenter(self, features: Tensor) -> Tensor:
+        """Take the rates from the guide's draws for some rows, and return its highest. No density changes."""
+        z = features
+        for level in range(1, len(self.dims)):
+            probs = self.up(level, z).sigmoid()
+            z, shift = flip(probs), probs.mean(0) - self.rate(level)
+            for reader in (self.generative[level - 1], *self.recognition[level : level + 1]):
+                reader[0].bias += reader[0].weight @ shift
+            self.rate(level).add_(shift)
+        return z
 
     @torch.no_grad()
     def tie(self, level: int, rbm: Any, below: Tensor) -> None:

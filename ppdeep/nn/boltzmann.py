@@ -75,6 +75,16 @@ class BoltzmannLayers(Part):
             weight.normal_(std=0.1 / len(weight) ** 0.5 if real else 0.01)
         self.first_row.copy_(self.weights[-1][0])
 
+    @torch.no_grad()
+    def mirror(self, below: "BoltzmannLayers") -> None:
+        """Let the first hidden units take the place of another RBM's visible ones; both must be centred."""
+        size, rates, theirs = below.dims[0], self.rates.split(self.dims), below.rates.split(below.dims)
+        self.weights[0][:, :size] = below.weights[0].T
+        self.biases[0].copy_(below.biases[1])
+        self.biases[1][:size] = below.biases[0]
+        rates[0].copy_(theirs[1])
+        rates[1][:size] = theirs[0]
+
     def is_fresh(self) -> bool:
         """Whether nothing has trained or set the weights since `start`."""
         return torch.equal(self.first_row, self.weights[-1][0])

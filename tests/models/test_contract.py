@@ -6,6 +6,7 @@ import json
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,24 +22,36 @@ from pyro.infer import Predictive, Trace_ELBO
 import ppdeep
 from ppdeep.infer import DivergenceError
 
+_t = np.random.default_rng(0).normal(size=(300, 3))
+REAL = np.stack([50 + 10 * _t[:, 0], 0.01 * (np.sin(_t[:, 0]) + 0.4 * _t[:, 1])], 1)
+BITS = (_t + 2 * _t[:, :1] > 0.5).astype("float32")
+
 
 @dataclass(eq=False)
 class Case:
     family: type
     options: dict = field(default_factory=dict)
+    likelihoods: tuple = ("gaussian", "bernoulli")  # the first is its usual one
+    loss: Callable = Trace_ELBO  # for plain SVI
+    lacks: tuple = ()  # of "guide", "holes" (in training) and "impute"
 
-    def make(self, likelihood="gaussian", **options):
+    def data(self, likelihood=None):
+        return BITS if (likelihood or self.likelihoods[0]) == "bernoulli" else REAL
+
+    def make(self, likelihood=None, **options):
         if self.family is ppdeep.DeepGP:
             return self.family(1, **self.options | options)
-        return self.family(
-            3 if likelihood == "bernoulli" else 2, likelihood=likelihood, **self.options | options
-        )
+        if len(self.likelihoods) > 1:
+            options["likelihood"] = likelihood or self.likelihoods[0]
+        return self.family(self.data(likelihood).shape[1], **self.options | options)
 
-    def arrays(self, x):
+    def arrays(self, convert=np.asarray, likelihood=None):
         """The program's arguments: a supervised family predicts the second column from the first."""
+        x = convert(self.data(likelihood))
         return (x[:, :1], x[:, 1:]) if self.family is ppdeep.DeepGP else (x,)
 
 
+BINARY, CONTRASTIVE = ("bernoulli",), ppdeep.infer.PersistentContrastiveDivergence
 CASES = {
     "DLGM": Case(ppdeep.DLGM, {"latent_dims": (2, 2), "hidden_dims": 16}),
     "DLGM of GPs": Case(
@@ -46,25 +59,32 @@ CASES = {
     ),
     "GPLVM": Case(ppdeep.GPLVM, {"latent_dim": 1, "num_inducing": 8}),
     "DeepGPLVM": Case(ppdeep.DeepGPLVM, {"latent_dims": (2, 1), "num_inducing": 8, "guide": "amortized"}),
+    "SigmoidBeliefNet": Case(ppdeep.SigmoidBeliefNet, {"latent_dims": (6, 2)}, BINARY, ppdeep.infer.VIMCO),
+    "RBM": Case(ppdeep.RBM, {"latent_dim": 6}, loss=CONTRASTIVE, lacks=("guide", "holes")),
+    "DBN": Case(ppdeep.DBN, {"latent_dims": (4, 4)}, BINARY, ppdeep.infer.UpDown),
+    "DBM": Case(ppdeep.DBM, {"latent_dims": (4, 2)}, BINARY, CONTRASTIVE, ("guide", "holes")),
 }
 SUPERVISED = {"DeepGP": Case(ppdeep.DeepGP, {"num_inducing": 8, "latent_inputs": 1})}
-models_of_rows = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-every_family = pytest.mark.parametrize("case", (CASES | SUPERVISED).values(), ids=CASES | SUPERVISED)
 
-_t = np.random.default_rng(0).normal(size=(300, 3))
-REAL = np.stack([50 + 10 * _t[:, 0], 0.01 * (np.sin(_t[:, 0]) + 0.4 * _t[:, 1])], 1)
-BITS = (_t + 2 * _t[:, :1] > 0.5).astype("float32")
+
+def among(cases, keep=lambda case: True):
+    chosen = {name: case for name, case in cases.items() if keep(case)}
+    return pytest.mark.parametrize("case", chosen.values(), ids=chosen)
+
+
+models_of_rows, every_family = among(CASES), among(CASES | SUPERVISED)
+models_of_reals = among(CASES, lambda case: "gaussian" in case.likelihoods)
+models_of_bits = among(CASES, lambda case: "bernoulli" in case.likelihoods)
+imputers = among(CASES, lambda case: "impute" not in case.lacks)
 
 
 @cache
 def _fitted(case, likelihood):
-    return case.make(likelihood).fit(
-        *case.arrays(BITS if likelihood == "bernoulli" else REAL), epochs=60, seed=0
-    )
+    return case.make(likelihood).fit(*case.arrays(likelihood=likelihood), epochs=60, seed=0)
 
 
-def fitted(case, likelihood="gaussian"):
-    return copy.deepcopy(_fitted(case, likelihood))
+def fitted(case, likelihood=None):
+    return copy.deepcopy(_fitted(case, likelihood or case.likelihoods[0]))
 
 
 def weights(model):
@@ -79,10 +99,13 @@ def outputs(model):
     if isinstance(model, ppdeep.DeepGP):
         x, y = REAL[:4].T
         return [model.log_density(x, y, num_samples=20, seed=1).values, model.predict(x).sample(2, seed=1)]
-    holed = REAL[:4].copy()
-    holed[0, 0] = np.nan
-    density = model.log_density(holed, num_samples=20, seed=1)
-    return [density.values, model.sample(5, seed=1), model.transform(REAL[:3]), model.impute(holed, seed=1)]
+    x = (BITS if model.likelihood.discrete else REAL)[:4]
+    holed = np.where(np.eye(*x.shape, 0), np.nan, x) if hasattr(model, "impute") else x
+    density, filled = (
+        model.log_density(holed, num_samples=20, seed=1),
+        getattr(model, "impute", model.transform),
+    )
+    return [density.values, model.sample(5, seed=1), model.transform(x), filled(holed, seed=1)]
 
 
 # The Pyro program is the model
@@ -91,17 +114,17 @@ def outputs(model):
 @pytest.mark.parametrize("engine", [pyro.infer.SVI, ppdeep.SVI])
 @models_of_rows
 def test_plain_svi_trains_the_density(case, engine):
-    model, x = case.family.from_data(REAL, **case.options), torch.tensor(REAL)
-    before = model.log_density(REAL[:50], num_samples=200, seed=0).mean()
-    svi = engine(model.model, model.guide, pyro.optim.Adam({"lr": 0.02}), Trace_ELBO())
-    losses = [svi.step(x) for _ in range(100)]
-    assert np.mean(losses[-10:]) < np.mean(losses[:10])
-    assert model.log_density(REAL[:50], num_samples=200, seed=0).mean() > before + 0.02
+    model, (x,) = case.family.from_data(case.data(), **case.options), case.arrays(torch.tensor)
+    before = model.log_density(x[:50], num_samples=200, seed=0).mean()
+    svi = engine(model.model, model.guide, pyro.optim.Adam({"lr": 0.02}), case.loss())
+    for _ in range(100):
+        svi.step(x)
+    assert model.log_density(x[:50], num_samples=200, seed=0).mean() > before + 0.02
 
 
-@every_family
+@among(CASES | SUPERVISED, lambda case: case.loss is Trace_ELBO and "guide" not in case.lacks)
 def test_our_elbo_equals_pyros_monte_carlo_bound(case):
-    model, x = fitted(case), case.arrays(torch.tensor(REAL))
+    model, x = fitted(case), case.arrays(torch.tensor)
     with torch.no_grad():
         ours, theirs = (
             torch.tensor([float(loss(model.model, model.guide, *x, num_data=900)) for _ in range(40)])
@@ -113,9 +136,9 @@ def test_our_elbo_equals_pyros_monte_carlo_bound(case):
 # The model is generative
 
 
-@every_family
+@among(CASES | SUPERVISED, lambda case: "guide" not in case.lacks)
 def test_density_is_a_function_of_the_sites_and_of_no_variational_parameter(case):
-    model, x = fitted(case), case.arrays(torch.tensor(REAL))
+    model, x = fitted(case), case.arrays(torch.tensor)
     guided = poutine.trace(model.guide).get_trace(*x)
     values = {
         name: guided.nodes[name]["value"].detach() for name in guided.stochastic_nodes if name != "rows"
@@ -134,15 +157,17 @@ def test_density_is_a_function_of_the_sites_and_of_no_variational_parameter(case
 @pytest.mark.parametrize("parallel", [False, True])
 @models_of_rows
 def test_predictive_draws_rows(case, parallel):
-    draws = Predictive(fitted(case).model, num_samples=4, parallel=parallel)(None, num_data=4)
-    assert draws["obs"].shape == (4, 4, 2) and draws["obs"].unique().numel() == 32
+    draws = Predictive(fitted(case).model, num_samples=4, parallel=parallel)(None, num_data=40)["obs"]
+    assert draws.shape == (4, 40, case.data().shape[1])
+    assert len(draws.unique(dim=0)) == 4 and draws.unique(dim=1).shape[1] > 30
 
 
 @every_family
 def test_a_name_prefixes_every_site_and_parameter(case):
-    trace = poutine.trace(case.make(name="left").model).get_trace(*case.arrays(torch.tensor(REAL)))
+    trace = poutine.trace(case.make(name="left").model).get_trace(*case.arrays(torch.tensor))
     names = [name for name, site in trace.nodes.items() if site["type"] in ("sample", "param")]
-    assert {"left.rows", "left.z1", "left.obs"} <= set(names) and all(n.startswith("left.") for n in names)
+    assert {"left.rows", "left.obs"} <= set(names) and all(n.startswith("left.") for n in names)
+    assert ("left.z1" in names) == ("guide" not in case.lacks)
 
 
 # A module owns its parameters
@@ -153,9 +178,9 @@ def test_instances_and_copies_share_nothing(case):
     first = fitted(case)
     clone, other, before = copy.deepcopy(first), fitted(case), weights(first)
     for model, lr in [(first, 0.0), (clone, 1e-3)]:
-        svi = pyro.infer.SVI(model.model, model.guide, pyro.optim.Adam({"lr": lr}), Trace_ELBO())
-        svi.step(*case.arrays(torch.tensor(REAL)))
-    other.fit(*case.arrays(-REAL), epochs=1)
+        svi = pyro.infer.SVI(model.model, model.guide, pyro.optim.Adam({"lr": lr}), case.loss())
+        svi.step(*case.arrays(torch.tensor))
+    other.fit(*case.arrays(lambda x: 1 - x), epochs=1)
     assert_same(weights(first), before)
     for model in (clone, other):
         assert any(not torch.equal(before[name], tensor) for name, tensor in weights(model).items())
@@ -180,7 +205,7 @@ def test_fit_leaves_global_state_alone_and_repeats_from_a_seed(case):
         )
 
     before = state()
-    models = [case.make().fit(*case.arrays(REAL), epochs=2, seed=seed) for seed in (4, 4, 5, None)]
+    models = [case.make().fit(*case.arrays(), epochs=2, seed=seed) for seed in (4, 4, 5, None)]
     assert state() == before
     assert_same(weights(models[0]), weights(models[1]))
     assert models[0].history["loss"] != models[2].history["loss"]
@@ -189,9 +214,16 @@ def test_fit_leaves_global_state_alone_and_repeats_from_a_seed(case):
 @every_family
 def test_a_second_fit_continues(case):
     model = fitted(case)
-    model.fit(*case.arrays(REAL), epochs=2, seed=0)
+    fresh = case.make().fit(*case.arrays(), epochs=2, seed=0)
+    scores = [
+        m.log_density(*case.arrays(lambda x: x[:50]), num_samples=50, seed=0).mean() for m in (fresh, model)
+    ]
+    model.fit(*case.arrays(), epochs=2, seed=0)
     assert model.history["epoch"][-3:] == [60, 61, 62]
-    assert model.history["loss"][-2] < (model.history["loss"][0] + model.history["loss"][59]) / 2
+    assert (
+        model.log_density(*case.arrays(lambda x: x[:50]), num_samples=50, seed=0).mean()
+        > np.mean(scores) - 0.02
+    )
 
 
 @every_family
@@ -205,7 +237,7 @@ def test_threads_do_not_disturb_each_other(case):
 # Densities are normalised, and samples follow them
 
 
-@models_of_rows
+@models_of_bits
 def test_masses_sum_to_one_and_match_samples_marginals_and_imputations(case):
     model = fitted(case, "bernoulli")
     states = np.array(list(itertools.product([0.0, 1.0], repeat=3)))
@@ -221,7 +253,7 @@ def test_masses_sum_to_one_and_match_samples_marginals_and_imputations(case):
     assert drawn[:, 0, 1].mean() == pytest.approx(mass[6] / (mass[4] + mass[6]), abs=0.05)
 
 
-@models_of_rows
+@models_of_reals
 def test_density_integrates_to_one_in_the_callers_units_and_matches_samples(case):
     model = fitted(case)
     axes = np.linspace(0, 100, 30), np.linspace(-0.035, 0.035, 30)
@@ -235,7 +267,7 @@ def test_density_integrates_to_one_in_the_callers_units_and_matches_samples(case
     np.testing.assert_allclose(np.cov((draws / scale).T), np.cov((grid / scale).T, aweights=mass), atol=0.1)
 
 
-@models_of_rows
+@models_of_reals
 def test_units_change_the_density_by_the_jacobian_alone(case):
     scale = np.array([1e9, 1e-6])
     plain, scaled = (case.make().fit(x, epochs=3, seed=0) for x in (REAL, REAL * scale + [1e12, 0]))
@@ -250,61 +282,79 @@ def test_units_change_the_density_by_the_jacobian_alone(case):
 
 @models_of_rows
 def test_neighbours_do_not_matter(case):
-    model = fitted(case)
+    model, x = fitted(case), case.data()
     before = weights(model)
-    alone, among = (
-        model.log_density(REAL[:1], seed=0),
-        model.log_density(np.r_[REAL[:1], REAL[1:9] * 3], seed=1),
+    alone, beside = (
+        model.log_density(x[:1], seed=0),
+        model.log_density(np.r_[x[:1], x[1:9] if x is BITS else x[1:9] * 3], seed=1),
     )
-    assert abs(alone.values[0] - among.values[0]) < 4 * np.hypot(alone.stderr[0], among.stderr[0])
-    np.testing.assert_allclose(model.transform(REAL[:1]), model.transform(REAL[:20])[:1], atol=0.1)
+    assert abs(alone.values[0] - beside.values[0]) < 4 * np.hypot(alone.stderr[0], beside.stderr[0]) + 1e-5
+    np.testing.assert_allclose(model.transform(x[:1]), model.transform(x[:20])[:1], atol=0.1)
     assert_same(weights(model), before)
 
 
 # NaN means missing
 
 
-@models_of_rows
+@imputers
 def test_missing_cells(case):
-    holed = np.where(np.random.default_rng(1).random(REAL.shape) < 0.2, np.nan, REAL)
+    x = case.data()
+    holed = np.where(np.random.default_rng(1).random(x.shape) < 0.2, np.nan, x)
     holed[0] = np.nan
     untouched = holed.copy()
-    model = case.make().fit(holed, epochs=100, seed=0)
+    model = fitted(case) if "holes" in case.lacks else case.make().fit(holed, epochs=100, seed=0)
     filled, seen = model.impute(holed[:100], seed=0), ~np.isnan(holed[:100])
     assert_same(holed, untouched)
     assert_same(filled[seen], holed[:100][seen])
-    guessable = ~seen & seen[:, ::-1]
-    assert (((filled - REAL[:100]) / REAL.std(0))[guessable] ** 2).mean() < 0.7
+    guessable = ~seen & seen.any(1, keepdims=True)
+    assert (((filled - x[:100]) / x.std(0))[guessable] ** 2).mean() < 0.7
     assert model.log_density(holed[:2], seed=0).values[0] == pytest.approx(0, abs=1e-5)
-    assert np.abs(model.transform(holed[:1])).max() < 0.2
+    prior = model.transform(model.sample(1000, seed=0)).mean(0) if "guide" in case.lacks or x is BITS else 0
+    assert np.abs(model.transform(holed[:1]) - prior).max() < 0.2
+
+
+@among(CASES, lambda case: "holes" in case.lacks)
+def test_holes_that_cannot_be_trained_on_are_refused_by_name(case):
+    holed = case.data().copy()
+    holed[7, 1] = np.nan
+    with pytest.raises(ValueError, match="row 7, column 1"):
+        case.make().fit(holed)
 
 
 # Bad input gets a clear error
 
 
-@pytest.mark.parametrize(
-    ("likelihood", "cells", "value", "message"),
-    [
-        ("gaussian", np.s_[7, 1], np.inf, "inf at row 7, column 1"),
-        ("gaussian", np.s_[:, 1], np.nan, "column 1 has no observed value"),
-        ("bernoulli", np.s_[3, 2], 0.5, "0.5 at row 3, column 2.*grey_levels"),
-        ("bernoulli", np.s_[3, 2], 255, "255 at row 3"),
-    ],
-)
 @models_of_rows
-def test_bad_cells_are_named_before_any_weight_changes(case, likelihood, cells, value, message):
-    model, x = case.make(likelihood), (BITS if likelihood == "bernoulli" else REAL).copy()
-    x[cells], before = value, weights(model)
-    with pytest.raises(ValueError, match=message):
-        model.fit(x)
-    assert_same(weights(model), before)
+def test_bad_cells_are_named_before_any_weight_changes(case):
+    for likelihood, cells, value, message in [
+        (case.likelihoods[0], np.s_[7, 1], np.inf, "inf at row 7, column 1"),
+        (
+            case.likelihoods[0],
+            np.s_[:, 1],
+            np.nan,
+            "column 1" + " has no observed value" * ("holes" not in case.lacks),
+        ),
+        ("bernoulli", np.s_[3, 2], 0.5, "0.5 at row 3, column 2.*grey.levels"),
+        ("bernoulli", np.s_[3, 2], 255, "255 at row 3"),
+    ]:
+        if likelihood in case.likelihoods:
+            model, x = case.make(likelihood), case.data(likelihood).copy()
+            x[cells], before = value, weights(model)
+            with pytest.raises(ValueError, match=message):
+                model.fit(x)
+            assert_same(weights(model), before)
 
 
 @models_of_rows
 def test_wrong_shapes_are_refused(case):
-    for x, message in [(REAL[:, :1], "rows of 2"), (REAL[0], "single row"), (REAL[:0], "at least one row")]:
+    x = case.data()
+    for bad, message in [
+        (x[:, :1], f"rows of {x.shape[1]}"),
+        (x[0], "single row"),
+        (x[:0], "at least one row"),
+    ]:
         with pytest.raises(ValueError, match=message):
-            fitted(case).log_density(x)
+            fitted(case).log_density(bad)
 
 
 @every_family
@@ -313,23 +363,30 @@ def test_divergence_keeps_the_last_good_state(case):
     before = weights(model)
     with pytest.raises(DivergenceError, match=r"step \d+"):
         model.fit(
-            *case.arrays(REAL), epochs=10, optimizer=pyro.optim.SGD({"lr": 1e3}), schedule="constant", seed=0
+            *case.arrays(),
+            epochs=10,
+            optimizer=pyro.optim.SGD({"lr": 1e3 if case.loss is Trace_ELBO else 1e38}),
+            schedule="constant",
+            seed=0,
         )
     assert_same(weights(model), before)
 
 
 @models_of_rows
 def test_results_come_back_as_the_input_came(case):
-    frame = pd.DataFrame(REAL, index=range(1000, 1300), columns=["b", "a"])
-    model = case.make().fit(frame, epochs=1)
-    assert list(model.sample(2).columns) == ["b", "a"]
-    holed = frame.iloc[:3, ::-1].mask(np.eye(3, 2, dtype=bool))
-    filled = model.impute(holed, seed=0)
-    pd.testing.assert_frame_equal(filled.mask(holed.isna()), holed)
-    assert_same(filled[["b", "a"]].to_numpy(), model.impute(holed[["b", "a"]].to_numpy(), seed=0))
-    assert model.log_density(holed).values.index.equals(holed.index)
-    assert model.transform(holed).index.equals(holed.index)
-    density = model.log_density(torch.tensor(REAL[:3], requires_grad=True))
+    x = case.data().astype(float)
+    names = list("cba")[: x.shape[1]]
+    frame = pd.DataFrame(x, index=range(1000, 1300), columns=names)
+    model, given = case.make().fit(frame, epochs=1), frame.iloc[:3, ::-1]
+    assert list(model.sample(2).columns) == names
+    if "impute" not in case.lacks:
+        given = given.mask(np.eye(*given.shape, dtype=bool))
+        filled = model.impute(given, seed=0)
+        pd.testing.assert_frame_equal(filled.mask(given.isna()), given)
+        assert_same(filled[names].to_numpy(), model.impute(given[names].to_numpy(), seed=0))
+    assert model.log_density(given).values.index.equals(given.index)
+    assert model.transform(given).index.equals(given.index)
+    density = model.log_density(torch.tensor(x[:3], requires_grad=True))
     assert isinstance(density.values, torch.Tensor) and not density.values.requires_grad
 
 
@@ -356,7 +413,7 @@ def test_a_checkpoint_resumes_exactly_and_opens_as_a_model(case, tmp_path):
             return 1.0
 
         return case.make().fit(
-            *case.arrays(REAL), epochs=25, validation=0.1, schedule=schedule, seed=0, **options
+            *case.arrays(), epochs=25, validation=0.1, schedule=schedule, seed=0, **options
         )
 
     with pytest.raises(KeyboardInterrupt):
@@ -373,13 +430,13 @@ def test_a_checkpoint_resumes_exactly_and_opens_as_a_model(case, tmp_path):
 def test_no_tensor_is_made_on_the_default_device(case):
     model = case.make()
     with torch.device("meta"):
-        results = outputs(model.fit(*case.arrays(REAL), epochs=1, validation=0.1, device="cpu", trace=False))
+        results = outputs(model.fit(*case.arrays(), epochs=1, validation=0.1, device="cpu", trace=False))
     assert all(np.isfinite(result).all() for result in results)
 
 
 @every_family
 def test_float64(case, tmp_path):
-    model = case.make().double().fit(*case.arrays(REAL), epochs=2, seed=0)
+    model = case.make().double().fit(*case.arrays(), epochs=2, seed=0)
     model.save(tmp_path / "model")
     assert {parameter.dtype for parameter in ppdeep.load(tmp_path / "model").parameters()} == {torch.float64}
     assert_same(outputs(ppdeep.load(tmp_path / "model")), outputs(model))
@@ -389,9 +446,11 @@ def test_float64(case, tmp_path):
 @pytest.mark.parametrize("cuda_graph", [False, True])
 @models_of_rows
 def test_cuda_agrees_with_the_cpu(case, cuda_graph, tmp_path):
-    model = case.make().fit(REAL, epochs=60, seed=0, device="cuda", cuda_graph=cuda_graph)
+    model = case.make().fit(case.data(), epochs=60, seed=0, device="cuda", cuda_graph=cuda_graph)
     model.save(tmp_path / "model")
-    on_gpu = model.log_density(torch.tensor(REAL, device="cuda"), seed=0)
+    on_gpu = model.log_density(torch.tensor(case.data(), device="cuda"), seed=0)
     assert on_gpu.values.is_cuda and all(np.isfinite(result).all() for result in outputs(model))
-    assert ppdeep.load(tmp_path / "model").log_density(REAL).mean() == pytest.approx(on_gpu.mean(), abs=0.05)
-    assert fitted(case).cpu().log_density(REAL).mean() == pytest.approx(on_gpu.mean(), abs=0.2)
+    assert ppdeep.load(tmp_path / "model").log_density(case.data()).mean() == pytest.approx(
+        on_gpu.mean(), abs=0.05
+    )
+    assert fitted(case).cpu().log_density(case.data()).mean() == pytest.approx(on_gpu.mean(), abs=0.2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ppdeep.bits import flip, log_sigmoid_sum
+from ppdeep.bits import flip, softplus_sum
 
 _OFF = -1e4  # a bias that no input overcomes
 _RIGID = 1e30  # a precision that holds a unit at 0
@@ -24,7 +24,7 @@ class Binary:
 
     def log_normalizer(self, field: Tensor) -> Tensor:
         """A(f), summed over the layer."""
-        return -log_sigmoid_sum(-field)
+        return softplus_sum(field)
 
     def log_base(self, state: Tensor) -> Any:
         return 0.0
