@@ -1,15 +1,20 @@
 """Deep density models for Pyro and GPyTorch."""
 
-from ppdeep import distributions, infer, nn
+import importlib
+from typing import Any
+
+from ppdeep import diagnostics, distributions, infer, nn
 from ppdeep.infer import SVI, fit
 from ppdeep.models import (
     DBM,
     DBN,
+    DDM,
     DLGM,
     GPLVM,
     RBM,
     DeepGP,
     DeepGPLVM,
+    DenoisingAutoencoder,
     LogDensity,
     Prediction,
     SigmoidBeliefNet,
@@ -21,18 +26,27 @@ __version__ = "0.1.0"
 __all__ = [
     "DBM",
     "DBN",
+    "DDM",
     "DLGM",
     "GPLVM",
     "RBM",
     "SVI",
     "DeepGP",
     "DeepGPLVM",
+    "DenoisingAutoencoder",
     "LogDensity",
     "Prediction",
     "SigmoidBeliefNet",
+    "diagnostics",
     "distributions",
     "fit",
     "infer",
     "load",
     "nn",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sklearn":  # imported at first use, as scikit-learn takes most of a second
+        return importlib.import_module("ppdeep.sklearn")
+    raise AttributeError(f"module 'ppdeep' has no attribute {name!r}")

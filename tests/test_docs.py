@@ -22,7 +22,9 @@ def test_snippet_runs(code, tmp_path, monkeypatch):
     exec(code, {})
 
 
-@pytest.mark.parametrize("module", ["dlgm", "gplvm", "deep_gp", "sigmoid_belief_net", "rbm", "dbn", "dbm"])
+@pytest.mark.parametrize(
+    "module", ["dlgm", "gplvm", "deep_gp", "sigmoid_belief_net", "rbm", "dbn", "dbm", "ddm", "autoencoder"]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(getattr(ppdeep.models, module), extraglobs={"torch": torch})
     assert results.attempted and not results.failed

@@ -5,6 +5,7 @@ from ppdeep.distributions.belief import BeliefNet
 from ppdeep.distributions.boltzmann import Boltzmann, DeepBoltzmann, LabelledBoltzmann, RestrictedBoltzmann
 from ppdeep.distributions.cells import Bits, Cells
 from ppdeep.distributions.coupling import CouplingFlow
+from ppdeep.distributions.deep_density import DeepDensity, LogitBeta
 from ppdeep.distributions.discretized import DiscretizedLogistic
 from ppdeep.distributions.full import FullNormal
 from ppdeep.distributions.mixture import DiagonalMixture
@@ -18,10 +19,12 @@ __all__ = [
     "Cells",
     "CouplingFlow",
     "DeepBoltzmann",
+    "DeepDensity",
     "DiagonalMixture",
     "DiscretizedLogistic",
     "FullNormal",
     "LabelledBoltzmann",
+    "LogitBeta",
     "RankOneNormal",
     "RestrictedBoltzmann",
 ]

@@ -7,12 +7,14 @@ from ppdeep.infer.contrastive import (
     PersistentContrastiveDivergence,
     UpDown,
 )
+from ppdeep.infer.denoising import Denoising
 from ppdeep.infer.discrete import NVIL, VIMCO, ReweightedWakeSleep, WakeSleep
 from ppdeep.infer.history import History
 from ppdeep.infer.importance import Estimate, importance_sample
 from ppdeep.infer.loop import DivergenceError, fit
 from ppdeep.infer.losses import ELBO, ImportanceWeighted
 from ppdeep.infer.optimizers import NaturalGradient, adam
+from ppdeep.infer.penalties import DensityPenalties
 from ppdeep.infer.svi import SVI, EagerWarning
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "VIMCO",
     "AISWarning",
     "ContrastiveDivergence",
+    "Denoising",
+    "DensityPenalties",
     "DivergenceError",
     "EagerWarning",
     "Estimate",

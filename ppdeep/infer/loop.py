@@ -191,6 +191,7 @@ class _Run:
         """Run the program once, so that lazy parameters exist, and take up a checkpoint if there is one."""
         batch = next(self.train.batches(False))
         self.state = State(self.svi, batch, self.kwargs)
+        getattr(self.svi.loss, "report", dict)()  # that run belongs to no epoch
         self.scaled = self._read_structure(batch)
         self.kept = self.state.snapshot()  # what the fit leaves behind if it ends now
         self.first_epoch = int(self.history.records[-1]["epoch"]) if self.history.records else 0
@@ -255,7 +256,8 @@ class _Run:
             # A fit that may stop early cannot count on its whole budget.
             self.svi.expected_steps = min(planned - self.step, affordable) / (4 if self.patience else 1)
         epoch = self.first_epoch + self.epoch
-        return {"epoch": epoch, "step": self.step, "seconds": now, "rate": rate, "loss": total / rows}
+        record = {"epoch": epoch, "step": self.step, "seconds": now, "rate": rate, "loss": total / rows}
+        return record | getattr(self.svi.loss, "report", dict)()
 
     def _read(self, pending: list[Tensor], batch: Batch) -> float:
         losses = [loss.item() for loss in pending] if len(pending) < 2 else torch.stack(pending).tolist()

@@ -87,5 +87,5 @@ class DBM(Undirected):
     def _run(self, job: Job) -> None:
         fresh = self.layers.is_fresh()
         if fresh:
-            self._pretrain(job, 0.4)
+            self._pretrain(job.for_another_program(), 0.4)
         self._train(job.stage(None, 0.6, **job.only("epochs")) if fresh else job)

@@ -123,7 +123,7 @@ class DBN(Beliefs):
         """
         with self._given(x, y, options) as job:
             if self.top.is_fresh():
-                self._pretrain(job, 0.4)
+                self._pretrain(job.for_another_program(), 0.4)
                 job = job.stage(None, 0.6, **job.only("epochs"))
             total = job.options.get("epochs")
             if job.held_out is None or total == 1:
@@ -146,7 +146,7 @@ class DBN(Beliefs):
         Args:
             rbms: trained RBMs for the lowest layers; the rest are trained here.
         """
-        with self._given(x, y, options) as job:
+        with self._job([x] if y is None else [x, y], **options) as job:
             self._pretrain(job, 1.0, rbms)
         return self
 

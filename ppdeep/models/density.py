@@ -1,5 +1,6 @@
 """What ``log_density`` returns."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +26,10 @@ class LogDensity:
 
     def mean(self) -> float:
         return float(self.values.mean())
+
+    def bits_per_dim(self, dim: int) -> float:
+        """Minus the `mean`, in bits for each of a row's ``dim`` cells."""
+        return -self.mean() / (dim * math.log(2))
 
     def mean_stderr(self) -> float:
         """The standard error of `mean` as an estimate for further rows from the same source."""

@@ -1,5 +1,6 @@
 """What one call of ``fit`` has to work with, and how a family that trains in stages divides it."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -50,6 +51,10 @@ class Job:
 
     def only(self, key: str) -> dict[str, Any]:
         return {key: self.options[key]} if key in self.options else {}
+
+    def unshared(self) -> "Job":
+        """With a loss and an optimiser of its own: each keeps state about the program that it has trained."""
+        return replace(self, options=self.options | copy.deepcopy(self.only("loss") | self.only("optimizer")))
 
     def for_another_program(self) -> "Job":
         return replace(self, options={k: v for k, v in self.options.items() if k not in _OF_ONE_PROGRAM})

@@ -84,7 +84,7 @@ def stack(
             or not rbm.layers.centered
         ):
             raise ValueError(f"rbms[{level}] must be a binary, centred RBM with layers of {wanted} units.")
-    job, stacked = job.for_another_program(), [*map(copy.deepcopy, given), *machines[len(given) :]]
+    stacked = [*map(copy.deepcopy, given), *machines[len(given) :]]
     for level, rbm in enumerate(stacked):
         rbm.to(like.device, like.dtype if like.dtype == torch.float64 else None)
         if level >= len(given):
@@ -93,7 +93,7 @@ def stack(
             rbm._start(stage.train, [data.Format(shape=(part.dim,)) for part in rbm._columns().values()])
             if mirrored and level and stacked[level - 1].dim <= rbm.latent_dims[0]:
                 rbm.layers.mirror(stacked[level - 1].layers)
-            rbm._train(stage)
+            rbm._train(stage.unshared())
         with torch.no_grad():
             job = job.mapped(partial(_hidden, rbm.layers()))
     return stacked

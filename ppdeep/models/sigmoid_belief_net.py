@@ -68,6 +68,8 @@ class SigmoidBeliefNet(Beliefs):
         """The generative program. With ``x=None`` it draws ``num_data`` new rows."""
         parts = {"layers.generative": self.layers.generative, "prior": self.prior, "lateral": self.lateral}
         sites.register(self.name, **parts)
+        if self.lateral is not None:
+            pyro.factor(self._site("lateral"), self.lateral.log_prior())
         with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):
             return self._downward(self._highest(self.prior()), x)
 
@@ -114,6 +116,6 @@ class SigmoidBeliefNet(Beliefs):
         rate = min(0.01, 0.08 / self.dim**0.5)
         return {
             "loss": infer.ReweightedWakeSleep(10, sleep=0.5),
-            "optimizer": infer.adam(rate, weight_decay=0.02),
+            "optimizer": infer.adam(rate),
             "tolerates_bfloat16": True,
         }

@@ -15,6 +15,7 @@ from ppdeep.nn.priors import Encode, GivenPrior, Prior
 from ppdeep.parts import choose
 
 GUIDES = ("linear", "mlp")
+_LATERAL_GAIN = 3.0  # an arrow that rules a state out has far to go at the shared learning rate
 
 
 class BeliefLayers(nn.Module):
@@ -92,7 +93,12 @@ class Lateral(nn.Module):
         self.weight = nn.Parameter(torch.zeros(dim, dim))
 
     def forward(self, logits: Tensor, rate: Tensor, given: Tensor | None = None) -> AutoregressiveBits:
-        return AutoregressiveBits(logits - rate.to(logits) @ self.weight.triu(1), self.weight, given)
+        weight = _LATERAL_GAIN * self.weight
+        return AutoregressiveBits(logits - rate.to(logits) @ weight.triu(1), weight, given)
+
+    def log_prior(self) -> Tensor:
+        """A double Pareto prior, up to a constant: it holds weak arrows at 0 and leaves strong ones alone."""
+        return -2 * (_LATERAL_GAIN * self.weight.abs() / 0.2).log1p().sum()
 
 
 class AutoregressivePrior(IndependentBits):

@@ -16,7 +16,7 @@ from ppdeep.parts import sizes
 MOST_CATEGORIES = 1000
 
 
-def _outside(x: Tensor, largest: Tensor | float) -> Tensor:
+def outside(x: Tensor, largest: Tensor | float) -> Tensor:
     """The observed cells that are not whole numbers from 0 to ``largest``."""
     if not x.is_floating_point():
         # Against a float: an integer bound would wrap around in a narrow type.
@@ -38,7 +38,7 @@ class Bernoulli(Likelihood):
         self.center.fill_(0.5)
 
     def invalid(self, x: Tensor) -> Tensor:
-        return _outside(x, 1)
+        return outside(x, 1)
 
     def adapt(self, summary: Summary) -> None:
         self.center.copy_((summary.mean * summary.count + 0.5) / (summary.count + 1))
@@ -125,7 +125,7 @@ class Categorical(Likelihood):
         self.register_buffer("shares", 1 / counts[column])
 
     def invalid(self, x: Tensor) -> Tensor:
-        return _outside(x, self.counts.to(x.device) - 1 if self.num_categories else MOST_CATEGORIES - 1)
+        return outside(x, self.counts.to(x.device) - 1 if self.num_categories else MOST_CATEGORIES - 1)
 
     def resized(self, summary: Summary) -> "Categorical":
         return Categorical((summary.largest + 1).clamp(min=2).long().tolist())
@@ -178,7 +178,7 @@ class Poisson(Likelihood):
         self.register_buffer("log_mean", torch.zeros(dim))
 
     def invalid(self, x: Tensor) -> Tensor:
-        return _outside(x, 2**53)
+        return outside(x, 2**53)
 
     def adapt(self, summary: Summary) -> None:
         self.log_mean.copy_((summary.mean + 0.5 / summary.count).log())
@@ -231,7 +231,7 @@ class GreyLevels(Likelihood):
         self.spread.fill_(self.levels / 4)
 
     def invalid(self, x: Tensor) -> Tensor:
-        return _outside(x, self.levels - 1)
+        return outside(x, self.levels - 1)
 
     def adapt(self, summary: Summary) -> None:
         self.center.copy_(summary.mean)

@@ -131,6 +131,8 @@ class GivenPrior(Prior):
     def __init__(self, distribution: Any) -> None:
         super().__init__()
         inside: list[nn.Module] = []
+        if isinstance(distribution, Part):  # such as a fitted DDM, which must stay as it is
+            distribution = copy.deepcopy(distribution)
         self.distribution = _mapped(distribution, lambda tensor: tensor.detach().clone(), inside)
         self.inside = nn.ModuleList(module for module in inside if module is not distribution)
 

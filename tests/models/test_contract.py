@@ -63,6 +63,7 @@ CASES = {
     "RBM": Case(ppdeep.RBM, {"latent_dim": 6}, loss=CONTRASTIVE, lacks=("guide", "holes")),
     "DBN": Case(ppdeep.DBN, {"latent_dims": (4, 4)}, BINARY, ppdeep.infer.UpDown),
     "DBM": Case(ppdeep.DBM, {"latent_dims": (4, 2)}, BINARY, CONTRASTIVE, ("guide", "holes")),
+    "DDM": Case(ppdeep.DDM, {"depth": 1}, ("gaussian",), lacks=("guide", "holes", "impute")),
 }
 SUPERVISED = {"DeepGP": Case(ppdeep.DeepGP, {"num_inducing": 8, "latent_inputs": 1})}
 

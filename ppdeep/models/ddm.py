@@ -1,0 +1,231 @@
+"""The deep density model (Rippel and Adams 2013)."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from ppdeep import infer
+from ppdeep.distributions import DeepDensity, supports
+from ppdeep.distributions.boltzmann.annealing import log_mean
+from ppdeep.distributions.deep_density import encode
+from ppdeep.infer.batches import Loader, Rows
+from ppdeep.models.density import LogDensity
+from ppdeep.models.job import Job
+from ppdeep.models.unsupervised import Unsupervised, blocks
+from ppdeep.nn import sites
+from ppdeep.nn.invertible import Coupling, Given, Mixing, Rescaling, SigmoidPair, Warp
+from ppdeep.nn.likelihood import Summary
+from ppdeep.nn.marginal import Marginal
+from ppdeep.nn.measured import Measured
+from ppdeep.parts import sizes
+
+MOST_COLUMNS = 4096
+_BLOCK_CELLS = 2**16
+
+
+class DDM(Unsupervised):
+    """An invertible map from independent codes to the data::
+
+        z_k ~ marginal      x = f(z)      log p(x) = Σ_k log p(z_k) - log |det ∂f/∂z|
+
+    Calling the model gives its distribution, for use as a prior or a likelihood.
+
+    Args:
+        dim: columns of data.
+        depth: layers; by default 6, or 3 for ``"sigmoid"``.
+        marginal: any continuous scalar Pyro distribution; by default N(0, 1), or Beta(2, 2) for ``"sigmoid"``.
+        architecture: ``"onto"``, whose layers (a square linear map, a sum of sigmoids for each unit, and a
+            coupling) reach the whole space, so that the density is exact; ``"sigmoid"``, the original's separate
+            encoder and decoder; or a list of Pyro transforms, from the codes to the standardised data.
+        hidden_dim: the width of the couplings' networks; 0 leaves them out.
+        bounds: (low, high), each ``None``, a number, or one for each column.
+        levels: the data is whole grey levels from 0 to ``levels - 1``.
+        name: a prefix for the site, the plate and parameters.
+
+    Example:
+        >>> x = torch.randn(200, 2).cumsum(1)
+        >>> DDM(2).fit(x, epochs=2, seed=0).log_density(x).kind
+        'exact'
+    """
+
+    likelihood: Measured
+
+    def __init__(
+        self,
+        dim: int,
+        depth: int | None = None,
+        marginal: Any = None,
+        architecture: str | Sequence[Any] = "onto",
+        *,
+        hidden_dim: int | None = None,
+        bounds: Sequence[Any] | None = None,
+        levels: int | None = None,
+        name: str = "",
+    ) -> None:
+        super().__init__(name)
+        (self.dim,) = sizes(dim, "dim")
+        if dim > MOST_COLUMNS:
+            raise ValueError(
+                f"A DDM has square layers, and takes at most {MOST_COLUMNS} columns. Reduce them by PCA."
+            )
+        if isinstance(architecture, str) and architecture not in ("onto", "sigmoid"):
+            raise ValueError(
+                f"architecture must be 'onto', 'sigmoid' or a list of transforms, not {architecture!r}."
+            )
+        self.is_original = architecture == "sigmoid"
+        (depth,) = sizes((3 if self.is_original else 6) if depth is None else depth, "depth")
+        hidden_dim = min(256, max(32, 2 * dim)) if hidden_dim is None else hidden_dim
+        with self._building():
+            self.likelihood = Measured(bounds, levels, plain=self.is_original)
+            self.likelihood.build(self.dim)
+            usual = dist.Beta(2.0, 2.0) if self.is_original else dist.Normal(0.0, 1.0)
+            self.marginal = Marginal(usual if marginal is None else marginal)
+            self.marginal.build(self.dim, self.dim)
+            if not isinstance(architecture, str):
+                stages = [[Given(copy.deepcopy(transform))] for transform in reversed(architecture)]
+            elif self.is_original:
+                stages = [[SigmoidPair(dim)] for _ in range(depth)]
+            else:
+                stages = [self._onto_layer(level, hidden_dim) for level in range(depth)]
+            self.stages: Any = nn.ModuleList(map(nn.ModuleList, stages))
+            self.to_marginal = Rescaling(*self.marginal.moments) if architecture == "onto" else None
+        self.arguments.update(depth=depth, hidden_dim=hidden_dim)
+
+    def _onto_layer(self, level: int, hidden_dim: int) -> list[nn.Module]:
+        # Columns have shapes of their own, which are easiest to undo before anything mixes them.
+        layers: list[nn.Module] = [Warp(self.dim)] if level == 0 else []
+        layers += [Mixing(self.dim), Warp(self.dim)]
+        return (
+            [*layers, Coupling(self.dim, hidden_dim, level % 2 == 1)]
+            if hidden_dim and self.dim > 1
+            else layers
+        )
+
+    def _distribution(self, layers: Sequence[Any], **options: Any) -> DeepDensity:
+        last = [] if self.to_marginal is None else [self.to_marginal]
+        return DeepDensity([*layers, *last], self.marginal.scalar(), bulk=self.marginal.moments, **options)
+
+    def forward(self, dtype: torch.dtype | None = None) -> DeepDensity:
+        """The distribution of rows. Its draws have the type ``dtype``, by default that of the weights."""
+        layers = [self.likelihood, *(layer for stage in self.stages for layer in stage)]
+        return self._distribution(
+            layers, support=self.likelihood.support(), dtype=dtype or self.likelihood.blank.dtype
+        )
+
+    def model(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor:
+        """The generative program. With ``x=None`` it draws ``num_data`` new rows."""
+        sites.register(self.name, likelihood=self.likelihood, stages=self.stages, marginal=self.marginal)
+        with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):
+            return pyro.sample(self._site("obs"), self(torch.float64), obs=x)
+
+    def guide(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> None:
+        """The codes follow from the data, so there is nothing to guide."""
+
+    # Training
+
+    @staticmethod
+    def _suggested(binary: bool) -> dict[str, Any]:
+        return {}
+
+    def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
+        """Whiten in the first linear map, and let the others turn the rows, so that each sees new marginals."""
+        x = self.likelihood.encode(self.likelihood.noised(rows.sample(max(4096, 4 * self.dim))[0]))[0]
+        mixings = [layer for stage in self.stages for layer in stage if isinstance(layer, Mixing)]
+        if mixings:
+            warp = self.stages[0][0]
+            warp.shift -= warp.encode(x)[0].mean(0)
+            mixings[0].start(_whitening(warp.encode(x)[0]))
+        for mixing in mixings[1:] if ROT else ():
+            mixing.start(torch.linalg.qr(torch.randn_like(mixing.fixed)).Q)
+
+    def _training_defaults(self, num_rows: int) -> dict[str, Any]:
+        loss = infer.DensityPenalties() if self.is_original else infer.ELBO()
+        return {"loss": loss, "optimizer": infer.adam(0.005, weight_decay=0.0 if self.is_original else 0.1)}
+
+    def _hooks(self, job: Job) -> dict[str, Any]:
+        return {"score": None}  # the loss itself is the best score
+
+    def pretrain(self, x: Any, **options: Any) -> Self:
+        """Train one layer at a time, each to take the codes of those below to the marginal.
+
+        Each layer gets ``epochs``, and an equal share of ``max_time``. The options are those of `fit`.
+        """
+        with self._job([x], **options) as job:
+            for level, stage in enumerate(self.stages):
+                below = [self.likelihood, *(layer for lower in self.stages[:level] for layer in lower)]
+                step = job.stage(f"layer{level + 1}", 1 / len(self.stages), **job.only("epochs"))
+                step = step.mapped(lambda x, below=below: encode(below, x)[0])  # type: ignore[misc]
+                settings = self._training_defaults(len(step.train)) | step.unshared().options
+                program, seed = partial(self._layer_model, stage), int(torch.randint(2**31, (), device="cpu"))
+                infer.fit(program, self.guide, step.train, validation=step.held_out, seed=seed, **settings)
+        return self
+
+    def _layer_model(self, stage: nn.ModuleList, codes: Tensor, *, num_data: int | None = None) -> None:
+        sites.register(self.name, stage=stage)
+        with sites.rows(self.name, len(codes), num_data, self.device):
+            pyro.sample("codes", self._distribution(list(stage)), obs=codes)
+
+    # Answers
+
+    def _by_block(self, x: Any, answer: Any, seed: int | None = None, copies: int = 1) -> tuple[Any, Tensor]:
+        table = self._table(x)
+        with self._running(seed):
+            rows, fn = self._rows([table]), self()
+            size = max(256 // copies, _BLOCK_CELLS // (self.dim * copies), 1)
+            parts = [answer(fn, rows.take(slice(i, i + size))[0]) for i in range(0, len(rows), size)]
+        return table, torch.cat(parts)
+
+    def log_density(self, x: Any, *, num_samples: int = 8, seed: int | None = None) -> LogDensity:
+        """log p(x) for each row: exact, or a lower bound for ``"sigmoid"`` and for grey levels.
+
+        Args:
+            num_samples: for grey levels, the points in each row's cell at which the density is averaged.
+        """
+        (count,) = sizes(num_samples, "num_samples")
+        if not self.likelihood.levels:
+            table, values = self._by_block(x, lambda fn, x: fn.log_prob_bound(x).double())
+            kind: Any = "lower_bound" if self.is_original else "exact"
+            return LogDensity(table.wrap(values), table.wrap(torch.zeros_like(values)), kind)
+
+        def averaged(fn: DeepDensity, x: Tensor) -> Tensor:
+            return torch.stack(
+                log_mean(fn.log_prob_bound(self.likelihood.noised(x.expand(count, -1, -1))).double()), 1
+            )
+
+        table, results = self._by_block(x, averaged, seed, count)
+        values, stderr, ess = map(table.wrap, results.T)
+        return LogDensity(values, stderr, "lower_bound", ess)
+
+    def transform(self, x: Any, *, unconstrained: bool = False, seed: int | None = None) -> Any:
+        """The codes z, [N, D]. With ``unconstrained``, carried to the whole line: for a Beta, their logits."""
+        table, codes = self._by_block(x, lambda fn, x: encode(fn.layers, x)[0])
+        codes = codes if unconstrained else supports.onto(self.marginal.scalar().support)(codes)
+        return table.wrap(codes, [f"z1_{k}" for k in range(self.dim)])
+
+    def sample(self, num_samples: int = 1, *, seed: int | None = None) -> Any:
+        """New rows, held as the training data was."""
+        (count,) = sizes(num_samples, "num_samples")
+        with self._running(seed):
+            fn, size = self(torch.float64), max(256, _BLOCK_CELLS // self.dim)
+            drawn = [
+                self.likelihood.settle(fn.sample((len(block),))) for block in blocks(np.arange(count), size)
+            ]
+        return self._as_data(torch.cat(drawn))
+
+
+ROT = True
+
+
+def _whitening(x: Tensor) -> Tensor:
+    """The symmetric one, which keeps each output nearest its own column. Few rows shrink it towards none."""
+    covariance = x.T.double() @ x.double() / len(x)
+    values, vectors = torch.linalg.eigh(covariance)
+    ridge = (1e-5 + min(1.0, 0.1 * (x.shape[1] / len(x)) ** 2)) * values.mean().clamp(min=1e-6)
+    return (vectors * (values.clamp(min=0) + ridge).rsqrt()) @ vectors.T

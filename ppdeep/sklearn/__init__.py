@@ -1,0 +1,5 @@
+"""scikit-learn adapters."""
+
+from ppdeep.sklearn.classifier import GenerativeClassifier
+
+__all__ = ["GenerativeClassifier"]

@@ -1,0 +1,141 @@
+"""Classifying by Bayes' rule, with a density for each class."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ppdeep.data import is_binary
+from ppdeep.models import DDM
+from ppdeep.sklearn.tuning import check_tunable, tune
+
+
+class GenerativeClassifier(ClassifierMixin, BaseEstimator):
+    """p(class | x) ∝ p(class) p(x | class), with one ppdeep model fitted to each class.
+
+    Args:
+        model: a family, such as ``ppdeep.GPLVM``, or a model to copy for each class; by default `DDM`.
+        fit_options, density_options: for each model's ``fit`` and ``log_density``.
+        priors: the classes' probabilities; by default their shares of the training rows.
+        reject: the share of each class's own rows to call unexplained. Thresholds are set on a fifth of
+            the rows, which the models then do not train on.
+        reject_label: what `predict` gives for a row that no class explains.
+        fine_tune: epochs of discriminative training, of all the models together.
+        generative_weight: how much the densities count in those epochs, beside the labels.
+        random_state: seeds the fits and any sampling.
+
+    Attributes:
+        models_: the model of each class in ``classes_``.
+        thresholds_: the log-density below which each class does not explain a row.
+        temperature_: what log-densities are divided by in Bayes' rule; 1 unless they were fine-tuned.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        fit_options: dict[str, Any] | None = None,
+        density_options: dict[str, Any] | None = None,
+        priors: Any = None,
+        reject: float = 0.0,
+        reject_label: Any = -1,
+        fine_tune: int = 0,
+        generative_weight: float = 0.01,
+        random_state: Any = None,
+    ) -> None:
+        self.model, self.fit_options, self.density_options = model, fit_options, density_options
+        self.priors, self.reject, self.reject_label = priors, reject, reject_label
+        self.fine_tune, self.generative_weight, self.random_state = fine_tune, generative_weight, random_state
+
+    def _new_model(self, x: np.ndarray) -> Any:
+        given = DDM if self.model is None else self.model
+        if isinstance(
+            given, type
+        ):  # the likelihood follows all the rows, so that it is the same for each class
+            return given(x.shape[1], **getattr(given, "_suggested", lambda _: {})(is_binary(x)))
+        return copy.deepcopy(given)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        x, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
+        check_classification_targets(y)
+        self.classes_, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
+        self._check(counts, self._new_model(x))
+        priors = counts if self.priors is None else np.asarray(self.priors, float)
+        self.class_log_prior_ = np.log(priors / priors.sum())
+        random = check_random_state(self.random_state)
+        self._seed, held = random.randint(2**31), np.zeros(len(x), bool)
+        for code, count in enumerate(counts) if self.reject else ():
+            held[random.choice(np.flatnonzero(codes == code), count // 5, replace=False)] = True
+        self.models_, self.temperature_ = [], 1.0
+        for code, label in enumerate(self.classes_.tolist()):
+            options = {"seed": self._seed + code} | (self.fit_options or {})
+            if options.get("checkpoint"):
+                options["checkpoint"] = f"{options['checkpoint']}.class{code}"
+            try:
+                self.models_.append(self._new_model(x).fit(x[(codes == code) & ~held], **_unshared(options)))
+            except ValueError as error:
+                raise ValueError(f"Among the rows of class {label!r}: {error}") from error
+        if self.fine_tune:
+            settings = self.fine_tune, self.generative_weight, self._seed
+            self.temperature_ = tune(self.models_, np.log(counts / len(x)), x[~held], codes[~held], *settings)
+        self.thresholds_ = np.full(len(counts), -np.inf)
+        for code, model in enumerate(self.models_) if self.reject else ():
+            # With n rows held out, the k-th lowest leaves k / (n + 1) of new rows below it.
+            own = self._log_density(model, x[(codes == code) & held])
+            self.thresholds_[code] = np.quantile(own, self.reject, method="weibull")
+        return self
+
+    def _check(self, counts: np.ndarray, model: Any) -> None:
+        if not hasattr(model, "log_density") or not hasattr(model, "sample"):
+            raise ValueError(f"model must be a density family, and {type(model).__name__} is not.")
+        if self.priors is not None and (np.shape(self.priors) != counts.shape or not np.min(self.priors) > 0):
+            raise ValueError(f"priors must be {len(counts)} positive numbers, one for each class.")
+        if not 0 <= self.reject < 1 or (self.reject and counts.min() < 10):
+            raise ValueError("reject must be a share below 1, and needs at least 10 rows in each class.")
+        if self.reject and self.reject_label in self.classes_.tolist():
+            raise ValueError(f"reject_label={self.reject_label!r} is one of the classes. Choose another.")
+        if self.fine_tune:
+            check_tunable(model)
+
+    def _log_density(self, model: Any, x: np.ndarray) -> np.ndarray:
+        return model.log_density(x, **{"seed": self._seed} | (self.density_options or {})).values
+
+    def class_log_density(self, X: Any) -> np.ndarray:
+        """log p(x | class), [N, C]."""
+        check_is_fitted(self)
+        x = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
+        return np.stack([self._log_density(model, x) for model in self.models_], 1)
+
+    def _log_proba(self, densities: np.ndarray) -> np.ndarray:
+        return log_softmax(densities / self.temperature_ + self.class_log_prior_, 1)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        return self._log_proba(self.class_log_density(X))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """log p(x) under the mixture of all classes."""
+        return np.logaddexp.reduce(self.class_log_density(X) + self.class_log_prior_, 1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class, or ``reject_label`` for a row below every class's threshold."""
+        densities = self.class_log_density(X)
+        labels = self.classes_[self._log_proba(densities).argmax(1)]
+        if not self.reject:
+            return labels
+        alike = isinstance(self.reject_label, int | float) and labels.dtype.kind in "iuf"
+        labels = labels.astype(np.result_type(labels, np.asarray(self.reject_label)) if alike else object)
+        labels[(densities < self.thresholds_).all(1)] = self.reject_label
+        return labels
+
+
+def _unshared(options: dict[str, Any]) -> dict[str, Any]:
+    """A loss and an optimiser keep state about the model that they train."""
+    return options | {key: copy.deepcopy(options[key]) for key in ("loss", "optimizer") if key in options}
