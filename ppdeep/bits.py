@@ -99,8 +99,8 @@ def _sparse_mm(left: Tensor, right: Tensor) -> Tensor:
     cells, rows = np.flatnonzero(nonzero), np.arange(0, array.size + 1, array.shape[1])
     offsets = cells.searchsorted(rows)
     columns = cells - rows[:-1].repeat(np.diff(offsets))
-    columns, offsets, values = map(torch.from_numpy, (columns, offsets, array.ravel().take(cells)))
-    return torch.embedding_bag(right.contiguous(), columns, offsets, False, 0, False, values, True)[0]
+    indices, starts, values = map(torch.from_numpy, (columns, offsets, array.ravel().take(cells)))
+    return torch.embedding_bag(right.contiguous(), indices, starts, False, 0, False, values, True)[0]
 
 
 _define(

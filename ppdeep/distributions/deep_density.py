@@ -97,8 +97,8 @@ class Bijection(Transform):
     def _inverse(self, x: Tensor) -> Tensor:
         return encode(self.layers, x)[0]
 
-    def log_abs_det_jacobian(self, codes: Tensor, x: Tensor) -> Tensor:
-        return -encode(self.layers, x)[1]
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -encode(self.layers, y)[1]
 
 
 class DeepDensity(TorchDistribution):

@@ -81,7 +81,7 @@ def _as_bfloat16(node: Any) -> fx.Node:
 
 def _is_spare(node: Any) -> bool:
     """Whether a node owns its memory, and has one reader."""
-    results = getattr(getattr(node.target, "_schema", None), "returns", ())
+    results: Any = getattr(getattr(node.target, "_schema", None), "returns", ())
     owns = (
         len(results) == 1 and results[0].alias_info is None and node.target is not aten._unsafe_view.default
     )

@@ -1,7 +1,6 @@
 """What sigmoid belief nets and deep belief nets share: directed layers of bits under some top distribution."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -127,16 +126,12 @@ class Beliefs(Directed):
         repeats = draws or _REPEATS
         options |= {"num_samples": max(32, options["num_samples"] // repeats), "num_draws": 1 if draws else 0}
         found = self._with_holes(rows.subset(np.arange(len(rows)).repeat(repeats)), **options)
-        log_density, stderr, ess, mean, drawn = (
-            None
-            if (value := getattr(found, field.name)) is None
-            else value.unflatten(0, (len(rows), repeats))
-            for field in fields(found)
-        )
         return infer.Estimate(
-            *(value[:, 0] for value in (log_density, stderr, ess)),  # type: ignore[index]
-            mean=None if mean is None else mean.mean(1),
-            draws=None if drawn is None else drawn[:, :, 0],
+            found.log_density[::repeats],
+            found.stderr[::repeats],
+            found.ess[::repeats],
+            None if found.mean is None else found.mean.unflatten(0, (-1, repeats)).mean(1),
+            None if found.draws is None else found.draws[:, 0].unflatten(0, (-1, repeats)),
         )
 
     def _with_holes(self, rows: Rows, **options: Any) -> infer.Estimate:

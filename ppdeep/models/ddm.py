@@ -88,8 +88,9 @@ class DDM(Unsupervised):
             usual = dist.Beta(2.0, 2.0) if self.is_original else dist.Normal(0.0, 1.0)
             self.marginal = Marginal(usual if marginal is None else marginal)
             self.marginal.build(self.dim, self.dim)
+            stages: list[list[nn.Module]]
             if not isinstance(architecture, str):
-                stages = [[Given(copy.deepcopy(transform))] for transform in reversed(architecture)]
+                stages = [[Given(copy.deepcopy(transform))] for transform in list(architecture)[::-1]]
             elif self.is_original:
                 stages = [[SigmoidPair(dim)] for _ in range(depth)]
             else:

@@ -227,7 +227,7 @@ class Estimator(Part):
             defaults["score"] = partial(self._score, min(64, max(4, count)))
         if defaults.pop("tolerates_bfloat16", False) and products.has_bfloat16(self.device):
             defaults["precision"] = "bfloat16"
-        options = defaults | self._hooks(job) | job.options | {"validation": job.held_out}
+        options: dict[str, Any] = defaults | self._hooks(job) | job.options | {"validation": job.held_out}
         seed = int(torch.randint(2**31, (), device="cpu"))
         return infer.fit(self.model, self.guide, job.train, device=self.device, seed=seed, **options)
 
