@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import pyro
 import torch
@@ -89,3 +90,18 @@ def isolated(module: nn.Module, *, training: bool) -> Iterator[None]:
             yield
         finally:
             stack[:] = handlers
+
+
+def qualified(name: str, site: str) -> str:
+    return f"{name}.{site}" if name else site
+
+
+def declare(name: str, parameters: dict[str, Any]) -> None:
+    """Show Pyro these parameters. Their module keeps owning them, whatever the store held before."""
+    store = pyro.get_param_store()
+    for path, parameter in parameters.items() if torch.is_grad_enabled() else ():
+        if parameter.requires_grad:
+            key = qualified(name, path)
+            if store._params.get(key, parameter) is not parameter:
+                store._param_to_name.pop(store._params.pop(key), None)
+            pyro.param(key, parameter)

@@ -12,8 +12,9 @@ from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import Messenger
 from torch import Size, Tensor, nn
 
-from ppdeep.distributions.boltzmann import Boltzmann, Gibbs
+from ppdeep.distributions.boltzmann import Boltzmann, DeepBoltzmann, Gibbs
 from ppdeep.distributions.boltzmann.machine import State
+from ppdeep.distributions.boltzmann.posterior import MOST_ROW_STATES
 from ppdeep.infer.discrete import WakeSleep
 from ppdeep.infer.losses import ELBO
 from ppdeep.infer.particles import Site
@@ -33,9 +34,13 @@ class _Contrasted(TorchDistribution):
         return _Contrasted(self.fn.expand(batch_shape), self.name, self.step)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.fn.unnormalized_bound(value) - self.step.log_z(self.name, self.fn, value)
+        steps = self.step.loss.posterior_steps if isinstance(self.fn, DeepBoltzmann) else 0
+        score = self.fn.sampled_score(value, steps) if steps else self.fn.unnormalized_bound(value)
+        return score - self.step.log_z(self.name, self.fn, value)
 
     def sample(self, sample_shape: Any = Size()) -> Tensor:  # noqa: B008
+        if self.fn.machine.batch_shape:
+            return self.fn.sample(sample_shape)
         if self.name not in self.step.visible:
             raise ValueError(
                 f"Site '{self.name}' is a Boltzmann machine: observe it, or sample it in the guide."
@@ -58,6 +63,14 @@ class _Step(Messenger):
             msg["fn"] = _Contrasted(msg["fn"], msg["name"], self)
 
     def log_z(self, name: str, fn: Boltzmann, value: Tensor) -> Tensor:
+        if fn.machine.batch_shape and not isinstance(self.loss.bound, ELBO):
+            # Such a bound compares a row's particles, so it needs the value of each one's log Z too.
+            if fn.machine.num_states > MOST_ROW_STATES:
+                raise ValueError(
+                    f"Site '{name}' has a machine for each row, with an intractable Z. Only bound=ELBO() can "
+                    "train that, so the latents that it depends on must be continuous."
+                )
+            return fn.machine.log_sum()
         if name not in self.surrogates:
             scores, self.visible[name] = self.loss.negative_phase(name, fn, torch.atleast_2d(value.detach()))
             shape = fn.machine.batch_shape
@@ -72,12 +85,22 @@ class ContrastiveDivergence(nn.Module):
         num_steps: Gibbs sweeps in each training step.
         bound: the loss for the rest of the program; by default `ELBO`. Discrete latents need one such as
             `ReweightedWakeSleep`.
+        posterior_steps: for a deep machine, Gibbs sweeps of the hidden layers given the data, in place of the
+            mean field. That ignores their dependence on each other, and so starves the upper weights.
     """
 
-    def __init__(self, num_steps: int = 1, *, bound: Callable | None = None) -> None:
+    needs_score = True  # its value cannot tell a better model from a worse one
+
+    def __init__(
+        self, num_steps: int = 1, *, bound: Callable | None = None, posterior_steps: int = 0
+    ) -> None:
         super().__init__()
         (self.num_steps,) = sizes(num_steps, "num_steps")
-        self.bound = ELBO() if bound is None else bound
+        self.bound, self.posterior_steps = ELBO() if bound is None else bound, posterior_steps
+        if posterior_steps < 0 or (posterior_steps and not isinstance(self.bound, ELBO)):
+            raise ValueError(
+                "posterior_steps must be 0 or more, and gives a gradient that only ELBO can use."
+            )
 
     def forward(self, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.bound(_Step(self)(model), guide, *args, **kwargs)
@@ -100,11 +123,11 @@ class PersistentContrastiveDivergence(ContrastiveDivergence):
 
     Args:
         num_chains: for each Boltzmann site.
-        num_steps, bound: as for `ContrastiveDivergence`.
+        num_steps, options: as for `ContrastiveDivergence`.
     """
 
-    def __init__(self, num_steps: int = 1, num_chains: int = 100, *, bound: Callable | None = None) -> None:
-        super().__init__(num_steps, bound=bound)
+    def __init__(self, num_steps: int = 1, num_chains: int = 100, **options: Any) -> None:
+        super().__init__(num_steps, **options)
         (self.num_chains,) = sizes(num_chains, "num_chains")
         self.shape: tuple[int, ...] = (self.num_chains,)
 
@@ -147,10 +170,9 @@ class ParallelTempering(PersistentContrastiveDivergence):
         num_steps: int = 1,
         num_chains: int = 100,
         num_temperatures: int = 8,
-        *,
-        bound: Callable | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(num_steps, num_chains, bound=bound)
+        super().__init__(num_steps, num_chains, **options)
         if sizes(num_temperatures, "num_temperatures")[0] < 2:
             raise ValueError("Parallel tempering needs at least two temperatures.")
         self.shape = (num_temperatures, self.num_chains)

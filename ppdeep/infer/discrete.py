@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from ppdeep.infer.losses import global_terms, with_gradient_of
 from ppdeep.infer.particles import Particles, Site, draw, log_prob_of, row_dim, varies_by_particle
 from ppdeep.parts import sizes
+from ppdeep.runtime import declare
 
 
 @dataclass
@@ -118,6 +118,8 @@ def _dream(model: Callable, guide: Callable, args: tuple, kwargs: dict, wake: Pa
         model(*args, **kwargs)
     dreams = {}
     for site in (site for site in wake.observed() if row_dim(site) is not None):
+        if not site["infer"].get("guide_reads", True):
+            continue
         real, dream = site["value"], dreamt.trace.nodes[site["name"]]["value"]
         if not any(real is given for given in (*args, *kwargs.values())):
             raise ValueError(
@@ -198,8 +200,7 @@ class NVIL(nn.Module):
         key = name.replace(".", "/")
         if key not in self.baselines:
             self.baselines[key] = _Baseline(features, self.hidden_dim)
-        for path, parameter in self.baselines[key].named_parameters(f"nvil.{id(self)}.{key}"):
-            pyro.param(path, parameter)
+        declare("", dict(self.baselines[key].named_parameters(f"nvil.{key}")))
         return self.baselines[key]
 
 

@@ -26,6 +26,7 @@ from ppdeep.infer.structure import RowTerms, global_latents
 from ppdeep.infer.svi import SVI, Precision
 from ppdeep.runtime import LOCK, forked, random_state, set_random_state, unused_seed, unvalidated
 
+BATCH_SIZE = 128
 _STEPS_TO_REPAY_RECORDING = 100
 _STEPS_BETWEEN_SCORES = 50
 _STEPS_BETWEEN_GPU_READS = 64
@@ -103,7 +104,7 @@ def fit(
         elif validation is not None:
             held_out = as_batches(validation, train.device)
         if isinstance(train, Rows):
-            train = replace(train, batch_size=batch_size or (128 if takes_size else None))
+            train = replace(train, batch_size=batch_size or (BATCH_SIZE if takes_size else None))
         if isinstance(held_out, Rows):
             held_out = replace(held_out, batch_size=4096 if score else math.ceil(len(train) / train.steps))
         trace = trace and (epochs or math.inf) * train.steps >= _STEPS_TO_REPAY_RECORDING
@@ -111,6 +112,11 @@ def fit(
         svi = SVI(model, guide, optimizer or adam(0.01), loss, precision=precision, **options)
         # A budget with nothing to validate on is spent in full.
         watched = held_out is not None or (epochs is None and max_time is None)
+        if watched and getattr(loss, "needs_score", False) and (held_out is None or score is None):
+            raise ValueError(
+                f"{type(loss).__name__}'s value is no likelihood, so it cannot end a fit or choose its best "
+                "state. Give epochs or max_time without validation, or validation with a score function."
+            )
         return _Run(
             svi,
             train,

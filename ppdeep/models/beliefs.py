@@ -181,10 +181,16 @@ class Beliefs(Directed):
     def _net(self, x: Tensor) -> Any:
         return self.layers.distribution(self._top())
 
+    def _gibbs(self, x: Tensor, count: int, num_sweeps: int) -> list[Tensor]:
+        starts = [self.likelihood.features(x).expand(count, -1, -1)]
+        for level in range(1, self._depth + 1):
+            starts.append(Bits(self.layers.up(level, starts[-1])).sample())
+        return self._net(x).gibbs(x, starts[1:], num_sweeps)
+
     def sample_posterior(
         self, x: Any, num_samples: int = 1, *, num_sweeps: int = 10, seed: int | None = None
     ) -> list[Any]:
-        """Draws of each directed layer given ``x``, from the data up: [num_samples, N, K] each.
+        """Draws of each layer given ``x``, from the data up: [num_samples, N, K] each.
 
         Each is the end of a Gibbs chain of its own, which starts from the guide.
         """
@@ -195,9 +201,5 @@ class Beliefs(Directed):
         with self._running(seed):
             rows, parts = self._rows([table]), []
             for chosen in blocks(np.arange(len(rows)), max(1, 2**19 // (count * self._width()))):
-                (block,) = rows.take(chosen)
-                starts = [self.likelihood.features(block).expand(count, -1, -1)]
-                for level in range(1, self._depth + 1):
-                    starts.append(Bits(self.layers.up(level, starts[-1])).sample())
-                parts.append(self._net(block).gibbs(block, starts[1:], num_sweeps))
+                parts.append(self._gibbs(rows.take(chosen)[0], count, num_sweeps))
         return [table.unlabelled(torch.cat(layer, 1)) for layer in zip(*parts, strict=True)]

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -16,6 +17,7 @@ from ppdeep.bits import flip
 from ppdeep.distributions import Boltzmann
 from ppdeep.distributions.boltzmann import AIS, LogPartition
 from ppdeep.infer.batches import Loader, Rows
+from ppdeep.infer.loop import BATCH_SIZE
 from ppdeep.infer.schedule import SCHEDULES
 from ppdeep.models.beliefs import Beliefs
 from ppdeep.models.density import LogDensity
@@ -101,16 +103,20 @@ class DBN(Beliefs):
 
     # The four steps of training
 
-    def _given(self, x: Any, y: Any, options: dict[str, Any]) -> Any:
-        arrays = [x] if y is None else [x, y]
-        settings = dict(options)
-        weight = settings.pop("discriminative", 0.0)
-        if weight and not self.labels:
+    @contextmanager
+    def _given(self, x: Any, y: Any, options: dict[str, Any]) -> Iterator[Job]:
+        settings = {key: value for key, value in options.items() if key != "discriminative"}
+        if options.get("discriminative") and not self.labels:
             raise ValueError("discriminative needs labels: build the DBN with num_classes.")
-        if weight:
-            generative = settings.get("loss") or self._training_defaults(0)["loss"]
-            settings["loss"] = Hybrid(generative, self._label_loss, weight)
-        return self._job(arrays, **settings)
+        with self._job([x] if y is None else [x, y], **settings) as job:
+            yield replace(job, options=job.options | {"discriminative": options.get("discriminative")})
+
+    def _train(self, job: Job) -> infer.History:
+        options = dict(job.options)
+        if weight := options.pop("discriminative", None):
+            generative = options.get("loss") or self._training_defaults(len(job.train))["loss"]
+            options["loss"] = Hybrid(generative, self._label_loss, weight)
+        return super()._train(replace(job, options=options))
 
     def fit(self, x: Any, y: Any = None, **options: Any) -> Self:  # type: ignore[override]
         """Run the four steps. A second call skips the first, and without held-out rows the third is skipped.
@@ -126,18 +132,12 @@ class DBN(Beliefs):
                 self._pretrain(job.for_another_program(), 0.4)
                 job = job.stage(None, 0.6, **job.only("epochs"))
             total = job.options.get("epochs")
-            if job.held_out is None or total == 1:
-                self._train(replace(job, train=job.rows, held_out=None) if total == 1 else job)
-                return self
-            before = len(self.history)
-            self._train(job.stage("up_down", 0.6, **({"epochs": int(0.7 * total)} if total else {})))
-            run = len(self.history) - before
-            candidates = [
-                {"schedule": partial(_scaled, job.options.get("schedule", "linear"), r)} for r in _RATES
-            ]
-            best = self._select(job.stage("select", 0.1, epochs=math.ceil(run / 20)), candidates)
-            left = total - int(0.7 * total) if total else math.ceil(run / 4)
-            self._finish(job.stage(None, 0.3, epochs=left, **best))
+            if job.held_out is None:
+                self._train(job)
+            elif total == 1:
+                self._finish(job)
+            else:
+                self._last_three_steps(job, total)
         return self
 
     def pretrain(self, x: Any, y: Any = None, *, rbms: Sequence[RBM] = (), **options: Any) -> Self:
@@ -146,6 +146,7 @@ class DBN(Beliefs):
         Args:
             rbms: trained RBMs for the lowest layers; the rest are trained here.
         """
+        options.pop("discriminative", None)  # it belongs to the later steps
         with self._job([x] if y is None else [x, y], **options) as job:
             self._pretrain(job, 1.0, rbms)
         return self
@@ -174,6 +175,18 @@ class DBN(Beliefs):
         top = TopRBM(self.latent_dims[-2], self.latent_dims[-1], self.arguments["num_classes"])
         self.top.load_state_dict(self._stack(job, share, given, [top])[-1].layers.state_dict())
 
+    def _last_three_steps(self, job: Job, epochs: int | None) -> None:
+        first = {"epochs": int(0.7 * epochs)} if epochs else {}
+        steps = self._train(job.stage("up_down", 0.6, **first))["step"][-1]
+        size = job.options.get("batch_size", BATCH_SIZE)
+        run = steps / (job.train.steps if isinstance(job.train, Loader) else math.ceil(len(job.train) / size))
+        schedule = job.options.get("schedule", "linear")
+        candidates = [{"schedule": partial(_scaled, schedule, rate)} for rate in _RATES]
+        best = self._select(job.stage("select", 0.1, epochs=math.ceil(run / 20)), candidates)
+        self._finish(
+            job.stage(None, 0.3, epochs=epochs - first["epochs"] if epochs else math.ceil(run / 4), **best)
+        )
+
     def _select(self, job: Job, candidates: Sequence[dict]) -> dict[str, Any]:
         if job.held_out is None or not candidates:
             raise ValueError("Selection needs validation rows and at least one candidate.")
@@ -182,12 +195,14 @@ class DBN(Beliefs):
             trial = job.stage(str(number), 1 / len(candidates), **job.only("epochs"))
             options = {"history": infer.History()} | settings
             try:
-                scores.append(self._train(trial.stage(None, 1, **options))["validation"][-1])
+                scores.append(
+                    np.nanmin(self._train(replace(trial, options=trial.options | options))["validation"])
+                )
             except infer.DivergenceError:
                 scores.append(math.inf)
             finally:
                 self.load_state_dict(start)
-        return candidates[int(np.argmin(np.nan_to_num(scores, nan=math.inf)))]
+        return candidates[int(np.argmin(scores))]
 
     def _finish(self, job: Job) -> None:
         self._train(replace(job, train=job.rows, held_out=None))
@@ -292,6 +307,13 @@ class DBN(Beliefs):
         if layer in range(self._depth + 1):
             return super()._latent(particles, layer)
         return self._above(super()._latent(particles, self._depth), layer)
+
+    def _gibbs(self, x: Tensor, count: int, num_sweeps: int) -> list[Tensor]:
+        layers = super()._gibbs(x, count, num_sweeps)
+        top: Any = self.top()
+        if self.labels:
+            top = top.of_class(label_given(top, layers[-1]).sample()[..., 0].long())
+        return [*layers, top.hidden_state(layers[-1])[1]]
 
     def _width(self) -> int:
         return max(super()._width(), self.latent_dims[-1] * (self.arguments["num_classes"] or 1))

@@ -39,7 +39,7 @@ class DDM(Unsupervised):
 
     Args:
         dim: columns of data.
-        depth: layers; by default 6, or 3 for ``"sigmoid"``.
+        depth: layers; by default 4, or 3 for ``"sigmoid"``.
         marginal: any continuous scalar Pyro distribution; by default N(0, 1), or Beta(2, 2) for ``"sigmoid"``.
         architecture: ``"onto"``, whose layers (a square linear map, a sum of sigmoids for each unit, and a
             coupling) reach the whole space, so that the density is exact; ``"sigmoid"``, the original's separate
@@ -62,7 +62,7 @@ class DDM(Unsupervised):
         dim: int,
         depth: int | None = None,
         marginal: Any = None,
-        architecture: str | Sequence[Any] = "onto",
+        architecture: Any = "onto",
         *,
         hidden_dim: int | None = None,
         bounds: Sequence[Any] | None = None,
@@ -80,7 +80,7 @@ class DDM(Unsupervised):
                 f"architecture must be 'onto', 'sigmoid' or a list of transforms, not {architecture!r}."
             )
         self.is_original = architecture == "sigmoid"
-        (depth,) = sizes((3 if self.is_original else 6) if depth is None else depth, "depth")
+        (depth,) = sizes((3 if self.is_original else 4) if depth is None else depth, "depth")
         hidden_dim = min(256, max(32, 2 * dim)) if hidden_dim is None else hidden_dim
         with self._building():
             self.likelihood = Measured(bounds, levels, plain=self.is_original)
@@ -101,7 +101,7 @@ class DDM(Unsupervised):
 
     def _onto_layer(self, level: int, hidden_dim: int) -> list[nn.Module]:
         # Columns have shapes of their own, which are easiest to undo before anything mixes them.
-        layers: list[nn.Module] = [Warp(self.dim)] if level == 0 else []
+        layers: list[nn.Module] = [Warp(self.dim, 12)] if level == 0 else []
         layers += [Mixing(self.dim), Warp(self.dim)]
         return (
             [*layers, Coupling(self.dim, hidden_dim, level % 2 == 1)]
@@ -136,19 +136,25 @@ class DDM(Unsupervised):
         return {}
 
     def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
-        """Whiten in the first linear map, and let the others turn the rows, so that each sees new marginals."""
+        """Make each column normal, whiten, and shuffle the units so that each coupling splits them anew."""
         x = self.likelihood.encode(self.likelihood.noised(rows.sample(max(4096, 4 * self.dim))[0]))[0]
         mixings = [layer for stage in self.stages for layer in stage if isinstance(layer, Mixing)]
         if mixings:
             warp = self.stages[0][0]
-            warp.shift -= warp.encode(x)[0].mean(0)
+            warp.start(x)
             mixings[0].start(_whitening(warp.encode(x)[0]))
-        for mixing in mixings[1:] if ROT else ():
-            mixing.start(torch.linalg.qr(torch.randn_like(mixing.fixed)).Q)
+        for mixing in mixings[1:]:
+            mixing.start(mixing.fixed[torch.randperm(self.dim, device=self.device)])
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
-        loss = infer.DensityPenalties() if self.is_original else infer.ELBO()
-        return {"loss": loss, "optimizer": infer.adam(0.005, weight_decay=0.0 if self.is_original else 0.1)}
+        if self.is_original:
+            return {"loss": infer.DensityPenalties(), "optimizer": infer.adam(0.005)}
+        # The decay stands for a prior on the matrices, so it counts for less with more rows.
+        return {
+            "loss": infer.ELBO(),
+            "optimizer": infer.adam(0.006, min(10.0, 2000 / num_rows)),
+            "patience": 100,
+        }
 
     def _hooks(self, job: Job) -> dict[str, Any]:
         return {"score": None}  # the loss itself is the best score
@@ -219,9 +225,6 @@ class DDM(Unsupervised):
                 self.likelihood.settle(fn.sample((len(block),))) for block in blocks(np.arange(count), size)
             ]
         return self._as_data(torch.cat(drawn))
-
-
-ROT = True
 
 
 def _whitening(x: Tensor) -> Tensor:

@@ -205,12 +205,15 @@ class Estimator(Part):
             device = "cuda" if self.device.type == "cpu" and torch.cuda.is_available() else self.device
         options = {key: value for key, value in options.items() if value is not None or key == "patience"}
         check_settings(**options)
-        with isolated(self, training=True), unvalidated(), forked(unused_seed() if seed is None else seed):
+        seed = unused_seed() if seed is None else seed
+        with isolated(self, training=True), unvalidated(), forked(seed):
             self.to(device)
             rows, formats = self._batches(arrays)
             if not self.formats:
                 self._start(rows, formats)
-            yield Job(rows, *self._split(rows, validation, options), options).mapped(self.likelihood.noised)
+            yield Job(rows, *self._split(rows, validation, options), options, seed + 1).mapped(
+                self.likelihood.noised
+            )
 
     def _run(self, job: Job) -> None:
         """All that ``fit`` does with its data. A family that trains in stages adds them here."""
@@ -218,18 +221,28 @@ class Estimator(Part):
 
     def _train(self, job: Job) -> infer.History:
         """One run of the shared loop."""
-        with torch.no_grad():
-            self._hold(job.train)
-        defaults = self._training_defaults(len(job.train)) | {"history": self.history}
-        if job.held_out is not None:
-            # Scoring should cost about a tenth of the training between two scores.
-            count = max(len(job.train), 6400) // (2 * len(job.held_out))
-            defaults["score"] = partial(self._score, min(64, max(4, count)))
-        if defaults.pop("tolerates_bfloat16", False) and products.has_bfloat16(self.device):
-            defaults["precision"] = "bfloat16"
-        options: dict[str, Any] = defaults | self._hooks(job) | job.options | {"validation": job.held_out}
-        seed = int(torch.randint(2**31, (), device="cpu"))
-        return infer.fit(self.model, self.guide, job.train, device=self.device, seed=seed, **options)
+        with forked(job.seed):
+            with torch.no_grad():
+                self._hold(job.train)
+            options: dict[str, Any] = self._training_defaults(len(job.train)) | {"history": self.history}
+            if options.pop("tolerates_bfloat16", False) and products.has_bfloat16(self.device):
+                options["precision"] = "bfloat16"
+            held_out, budget = job.held_out, job.only("epochs") | job.only("max_time")
+            if (
+                held_out is None
+                and not budget
+                and getattr((options | job.options)["loss"], "needs_score", False)
+            ):
+                held_out = Rows(
+                    job.train.sample(_MOST_HELD_OUT), self.device
+                )  # only a score can end this fit
+            if held_out is not None:
+                # Scoring should cost about a tenth of the training between two scores.
+                count = max(len(job.train), 6400) // (2 * len(held_out))
+                options["score"] = partial(self._score, min(64, max(4, count)))
+            options |= {"seed": int(torch.randint(2**31, (), device="cpu")), "device": self.device}
+            options |= self._hooks(job) | job.options
+            return infer.fit(self.model, self.guide, job.train, validation=held_out, **options)
 
     def _hooks(self, job: Job) -> dict[str, Any]:
         """Options of the loop that need the training rows themselves."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ppdeep.infer.batches import Batch, Loader, Rows
 
-_OF_ONE_PROGRAM = ("loss", "optimizer", "score", "before_score", "history")
+_OF_ONE_PROGRAM = ("loss", "optimizer", "score", "before_score", "history", "discriminative")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Job:
     train: Rows | Loader
     held_out: Rows | Loader | None
     options: dict[str, Any]  # the caller's, for `ppdeep.fit`
+    seed: int
 
     def mapped(self, change: Callable[[Tensor], Tensor] | None) -> "Job":
         """The same job with each batch's first array changed as it is read."""
@@ -29,14 +31,14 @@ class Job:
             return change(x), *others
 
         held_out = None if self.held_out is None else self.held_out.mapped(first)
-        return Job(self.rows.mapped(first), self.train.mapped(first), held_out, self.options)
+        return replace(self, rows=self.rows.mapped(first), train=self.train.mapped(first), held_out=held_out)
 
     def unlabelled(self) -> "Job":
         rows, train, held_out = (
             None if part is None else part.mapped(lambda x, *_: (x,))
             for part in (self.rows, self.train, self.held_out)
         )
-        return Job(rows, train, held_out, self.options)  # type: ignore[arg-type]
+        return Job(rows, train, held_out, self.options, self.seed)  # type: ignore[arg-type]
 
     def stage(self, name: str | None, share: float, **options: Any) -> "Job":
         """A share of the budgets. A named stage keeps a checkpoint of its own, beside the caller's."""
@@ -47,7 +49,9 @@ class Job:
             own["max_time"] *= share
         if "checkpoint" in own and name:
             own["checkpoint"] = f"{own['checkpoint']}.{name}"
-        return replace(self, options=own | options)
+        # Seeded by its name, a stage does not depend on which earlier ones a resumed fit has skipped.
+        seed = zlib.crc32(f"{self.seed} {name}".encode()) if name else self.seed
+        return replace(self, options=own | options, seed=seed)
 
     def only(self, key: str) -> dict[str, Any]:
         return {key: self.options[key]} if key in self.options else {}

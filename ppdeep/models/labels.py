@@ -29,7 +29,9 @@ def label_given(top: Any, z: Tensor) -> Cells:
 
 
 def observe_label(name: str, top: Any, z: Tensor, y: Tensor) -> None:
-    pyro.sample(name, label_given(top, z), obs=y if y.dim() == 2 else y[:, None])
+    pyro.sample(
+        name, label_given(top, z), obs=y if y.dim() == 2 else y[:, None], infer={"guide_reads": False}
+    )
 
 
 class TopRBM(RBM):
@@ -63,6 +65,7 @@ class Hybrid(nn.Module):
         self, generative: Callable, label_loss: Callable[[Tensor, Tensor], Tensor], weight: float
     ) -> None:
         super().__init__()
+        self.needs_score = getattr(generative, "needs_score", False)
         self.generative, self.label_loss, self.weight = generative, label_loss, weight
 
     def forward(self, model: Callable, guide: Callable, x: Tensor, y: Tensor, num_data: int) -> Tensor:

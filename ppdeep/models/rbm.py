@@ -14,6 +14,7 @@ from ppdeep.models.job import Job
 from ppdeep.models.undirected import BINARY, Undirected, usual_width, visible_units
 from ppdeep.nn import BoltzmannLayers, Gaussian
 from ppdeep.parts import sizes
+from ppdeep.runtime import forked
 
 
 class RBM(Undirected):
@@ -90,7 +91,8 @@ def stack(
         if level >= len(given):
             stage = job.stage(f"layer{level + 1}", share / (len(stacked) - len(given)), **job.only("epochs"))
             stage = stage if len(rbm._columns()) > 1 else stage.unlabelled()
-            rbm._start(stage.train, [data.Format(shape=(part.dim,)) for part in rbm._columns().values()])
+            with forked(stage.seed):
+                rbm._start(stage.train, [data.Format(shape=(part.dim,)) for part in rbm._columns().values()])
             if mirrored and level and stacked[level - 1].dim <= rbm.latent_dims[0]:
                 rbm.layers.mirror(stacked[level - 1].layers)
             rbm._train(stage.unshared())

@@ -170,9 +170,9 @@ class Latent(Unsupervised):
             rows = self._rows([table])
             known = self._which(rows, self._knows)
             order = np.flatnonzero(known), np.flatnonzero(~known)
-            if len(order[1]):
-                self._table(x)
             parts = [direct(rows.take(chosen)[0], what) for chosen in blocks(order[0])]
+            if noised := self.likelihood.noised:  # only bits can be conditioned on, so they are drawn
+                rows = rows.mapped(lambda x: (noised(x),))
             parts += [sampled(rows.subset(chosen), what) for chosen in blocks(order[1])]
             means = torch.cat([part.to(self.likelihood.blank) for part in parts])
         return table, means[np.argsort(np.concatenate(order))]

@@ -96,6 +96,7 @@ class BoltzmannLayers(Part):
         The first rows are kept, for reverse annealing to start from.
         """
         fn, before = self(noise), [bias.clone() for bias in self._plain(noise)[1]]
+        x = x.to(self.rates)
         upper = fn.machine.given(x)[0]
         means = [x, *(upper.units[i].mean(field) for i, field in sorted(fn.hidden_fields(upper).items()))]
         self.rates.copy_(torch.cat([mean.mean(0) for mean in means]))

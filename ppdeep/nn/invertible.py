@@ -71,6 +71,22 @@ class Warp(nn.Module):
         self.log_linear = nn.Parameter(torch.full((dim,), -0.2))
         self.shift = nn.Parameter(torch.zeros(dim))
 
+    def start(self, x: Tensor) -> None:
+        """Take rows [N, D] to about N(0, 1) in each unit: each sigmoid climbs over one band of quantiles."""
+        knots = len(self.places) // self.dim
+        scores = torch.linspace(-1, 1, 2 * knots + 1, dtype=x.dtype, device=x.device) * min(
+            2.6, math.log10(len(x) + 9) * 0.8
+        )
+        marks = x.sort(0).values[(torch.special.ndtr(scores) * (len(x) - 1)).round().long()]
+        widths, climb = marks[::2].diff(dim=0).clamp(min=0.01), scores[2] - scores[0]
+        linear = (0.7 * climb / widths.amax(0)).clamp(0.01, 2.0)
+        steepness = 3 / widths
+        self.places.copy_(marks[1::2].flatten())
+        self.log_steepness.copy_(steepness.log().flatten() / 2)
+        self.log_slopes.copy_(((climb - linear * widths).clamp(min=1e-3) * steepness / 4).log().flatten() / 3)
+        self.log_linear.copy_((linear / 1.35).log() / 2)
+        self.shift -= self.encode(x)[0].mean(0)
+
     def _terms(self) -> tuple[Tensor, ...]:
         """The linear term, then for each sigmoid [K, D] its steepness, offset and height, and their product."""
         steepness = (2 * self.log_steepness).clamp(max=6).exp().view(-1, self.dim)

@@ -2,26 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import pyro
 import torch
 from torch import nn
 
+from ppdeep.runtime import declare, qualified
 
-def qualified(name: str, site: str) -> str:
-    return f"{name}.{site}" if name else site
-
-
-def declare(name: str, parameters: dict[str, Any]) -> None:
-    """Show Pyro these parameters. Their module keeps owning them, whatever the store held before."""
-    store = pyro.get_param_store()
-    for path, parameter in parameters.items() if torch.is_grad_enabled() else ():
-        if parameter.requires_grad:
-            key = qualified(name, path)
-            if store._params.get(key, parameter) is not parameter:
-                store._param_to_name.pop(store._params.pop(key), None)
-            pyro.param(key, parameter)
+__all__ = ["declare", "qualified", "register", "rows"]
 
 
 def register(name: str, **modules: nn.Module | None) -> None:

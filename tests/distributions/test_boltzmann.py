@@ -169,3 +169,14 @@ def test_belief_nets_sum_sample_and_run_gibbs(top):
     torch.testing.assert_close(net.log_prob(row), fitting.logsumexp(0))
     drawn = net.gibbs(row, [torch.zeros(10_000, 3), torch.zeros(10_000, 2)], 30)
     torch.testing.assert_close(shares(torch.cat(drawn, 1)), fitting.softmax(0), atol=0.02, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::ppdeep.infer.AISWarning")
+def test_reverse_chains_visit_a_mode_that_only_the_last_starts_are_in():
+    weight, rates = torch.tensor([8.0, 0]).repeat(60, 1), [torch.full((60,), 0.3), torch.full((2,), 0.3)]
+    starts = (torch.arange(128) >= 90).float()[:, None].repeat(1, 60)
+    fn = RestrictedBoltzmann(
+        weight, torch.full((60,), -4.0), torch.tensor([-232.0, 0]), rates=rates, starts=starts
+    )
+    found = fn.log_partition(AIS(max_states=0, max_temperatures=250))
+    assert found.forward < 3 and abs(found.value - fn.log_partition().value) < 3 * found.stderr

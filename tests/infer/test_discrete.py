@@ -210,6 +210,12 @@ def test_mixed_chains_give_the_gradient_of_log_z(make_loss, deep):
     )
 
 
+def test_sampling_the_posterior_gives_a_deep_machine_its_exact_gradient():
+    p = parameters_of((2, 3), (3, 2), 2, 3, 2)
+    fn, loss = DeepBoltzmann(p[:2], p[2:]), infer.ContrastiveDivergence(20, posterior_steps=10)
+    assert_gradient(loss, (observing(lambda: fn), nothing), ROW.repeat(ROWS, 1), fn.log_prob(ROW), p)
+
+
 def test_tempering_crosses_between_modes_where_persistent_chains_cannot():
     bias = torch.full((6,), -9.0, requires_grad=True)
     fn = RestrictedBoltzmann(torch.full((6, 6), 3.0), bias, bias.detach(), rates=[torch.full((6,), 0.5)] * 2)
@@ -261,3 +267,26 @@ def test_a_large_rbm_site_trains_beside_a_continuous_latent(engine):
         svi.step(x)
     assert pyro.param("mean").item() == pytest.approx(2.5, abs=0.3)
     assert (layers().gibbs(x, 3) == x).float().mean() > 0.97
+
+
+def test_a_latent_that_sets_a_machines_biases_is_weighed_with_its_z():
+    logit, biases = torch.zeros((), requires_grad=True), torch.tensor([[0.0] * 3, [-3.0] * 3])
+
+    def machine(z):
+        return RestrictedBoltzmann(torch.zeros(3, 2), biases[z.long()], torch.zeros(2))
+
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("obs", machine(pyro.sample("z", dist.Bernoulli(logits=logit))), obs=x)
+
+    row, loss = torch.tensor([1.0, 0, 0]), infer.ContrastiveDivergence(bound=infer.VIMCO(30))
+    exact = (machine(torch.arange(2)).log_prob(row) + torch.stack([-logit, logit]).sigmoid().log()).logsumexp(
+        0
+    )
+    assert_gradient(loss, (model, nothing), row.repeat(3000, 1), exact, [logit])
+
+
+def test_a_gap_in_free_energy_never_chooses_the_best_state():
+    layers = BoltzmannLayers((2, 2))
+    with pytest.raises(ValueError, match="no likelihood"):
+        ppdeep.fit(observing(layers), nothing, states(2), validation=0.5, loss=infer.ContrastiveDivergence())

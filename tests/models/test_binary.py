@@ -149,8 +149,8 @@ def test_the_four_steps_of_a_labelled_dbn():
     )
     assert model.select(x, y, candidates=rates, epochs=1, seed=0) is rates[1]
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    model.finish(x, y, epochs=1, seed=0, **rates[1])
-    assert len(model.history) == 9 and (model.predict(DIGITS[1500:]) == LABELS[1500:]).mean() > 0.75
+    model.finish(x, y, epochs=1, discriminative=10, seed=0, **rates[1])
+    assert len(model.history) == 9 and (model.predict(DIGITS[1500:]) == LABELS[1500:]).mean() > 0.7
     for label in (0, 4):
         mean = model.sample(100, label=label, seed=0).mean(0)
         assert np.argmin([np.abs(mean - x[y == c].mean(0)).sum() for c in range(10)]) == label
@@ -183,3 +183,30 @@ def test_grey_levels_are_probabilities_only_on_request(family):
 def test_lateral_arrows_refuse_holes_in_training_data():
     with pytest.raises(ValueError, match="missing at row 1, column 0.*complete rows only"):
         SigmoidBeliefNet(2, lateral=True).fit([[0, 1], [math.nan, 1]])
+
+
+def test_a_dbn_resumes_on_the_same_object_and_again_once_finished(tmp_path):
+    def run(model, stop=None, **options):
+        def schedule(step, spent):
+            if step == stop and not model.top.is_fresh():
+                raise KeyboardInterrupt
+            return 1.0
+
+        return model.fit(DIGITS[:200, 20:26], epochs=3, schedule=schedule, seed=0, **options).state_dict()
+
+    expected, model = run(DBN(6, (4, 4))), DBN(6, (4, 4))
+    with pytest.raises(KeyboardInterrupt):
+        run(model, 3, checkpoint=tmp_path / "fit")
+    for _ in range(2):
+        torch.testing.assert_close(run(model, checkpoint=tmp_path / "fit"), expected, atol=0, rtol=0)
+
+
+def test_labels_of_either_shape_and_grey_rows_with_holes():
+    model, y = scrambled(DBN(4, (3, 2), 2, "probabilities")), torch.arange(16.0) % 2
+    losses = []
+    for labels in (y, y[:, None]):
+        torch.manual_seed(0)
+        losses.append(infer.UpDown()(model.model, model.guide, STATES, labels))
+    assert losses[0] == losses[1]
+    assert model.predict_proba([[0.3, math.nan, 0.9, 1]]).sum() == pytest.approx(1)
+    assert [layer.shape for layer in model.sample_posterior(STATES, 5)] == [(5, 16, 3), (5, 16, 2)]

@@ -149,7 +149,9 @@ class AIS:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each start's own estimate counts alike: pooling the weights would hide a start in a missed mode."""
         groups = self.num_chains // _CHAINS_A_START
-        x = starts[torch.arange(groups, device=starts.device) % len(starts)].repeat(_CHAINS_A_START, 1)
+        x = starts[torch.arange(groups, device=starts.device) * len(starts) // groups].repeat(
+            _CHAINS_A_START, 1
+        )
         upper = machine.given(x)[0]
         above = anneal(upper, Machine(base.units[1:], base.biases[1:]), 1, 100 if upper.weights else 1)[0]
         chains = Gibbs(machine, {0: x} | {i + 1: state[0] for i, state in above.items()}, base)

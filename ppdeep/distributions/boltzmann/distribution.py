@@ -103,7 +103,7 @@ class Boltzmann(TorchDistribution):
         if any(tensor.requires_grad for tensor in self.machine.tensors()):
             raise NotImplementedError(
                 f"Z is intractable, so log_prob has no gradient for these weights. Train with {_LOSSES}, "
-                "which read unnormalized_log_prob; or detach the weights."
+                "which read unnormalized_log_prob; or, to score, fix the weights with requires_grad_(False)."
             )
         return self.unnormalized_log_prob(value) - self.log_partition().value
 
@@ -205,6 +205,19 @@ class DeepBoltzmann(Boltzmann):
         means = {i: fields[i].sigmoid() for i in upper.side(0)}
         entropy = sum(Binary().log_normalizer(fields[i]) - (m * fields[i]).sum(-1) for i, m in means.items())
         return term + upper.marginal(means)[0] + entropy
+
+    def sampled_score(self, value: Tensor, num_steps: int) -> Tensor:
+        """log f at a draw from the posterior, by Gibbs sweeps from the mean field's first pass.
+
+        Once the chain has mixed, its gradient is that of `unnormalized_log_prob` on average. Its value is not.
+        """
+        upper, term = self._given(value)
+        with torch.no_grad():
+            fields = self.hidden_fields(upper, 1)
+            chains = Gibbs(upper, upper.draw({i: fields[i] for i in upper.side(1)}))
+            chains.sweep(num_steps - 1)
+            chains.update(0)
+        return term + upper.marginal({i: chains.state[i] for i in upper.side(0)})[0]
 
 
 class LabelledBoltzmann(Boltzmann):

@@ -52,7 +52,10 @@ class Gibbs:
                 units = self.base.units[layer].toward(units, beta)
                 bias = self.base.biases[layer]
                 field = bias.addcmul(beta, field) if isinstance(beta, Tensor) else bias.add(field, alpha=beta)
-            self.state[layer] = units.sample(field)
+            # A layer without neighbours has one field for all of its chains.
+            self.state[layer] = units.sample(
+                field if self.machine.weights else field.expand_as(self.state[layer])
+            )
 
     def sweep(self, count: int = 1, beta: Any = 1.0) -> State:
         for _ in range(count):
