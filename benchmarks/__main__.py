@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import binary, binary_speed, deep_gp, dlgm, gplvm, svi
+from benchmarks import binary, binary_speed, ddm, ddm_images, deep_gp, dlgm, gplvm, svi
 
-MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary
+MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images
 BENCHMARKS = {name: run for module in MODULES for name, run in module.BENCHMARKS.items()}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -2,9 +2,14 @@
 
 import time
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import ppdeep
 from benchmarks.measure import load
+from ppdeep.infer import AIS, ReweightedWakeSleep, UpDown, adam
+from ppdeep.infer import PersistentContrastiveDivergence as Chains
 
 TABLES = ("adult", "dna", "mushrooms", "nips", "nltcs", "plants")
 
@@ -31,4 +36,63 @@ def binary_tables(folder: Path | None) -> None:
         print(f"  {name}: {best}, test {models[best].log_density(data['test'], seed=0)}", flush=True)
 
 
-BENCHMARKS = {function.__name__: function for function in (binary_tables,)}
+def _binarised(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """58,000 training images and the test set. The first 2000 validation images chose the settings."""
+    data = load(folder, "binarized_mnist")
+    return np.r_[data["train"], data["valid"][2000:]], data["test"]
+
+
+def _options(epochs: int, rate: float, loss: Any, seed: int = 0) -> dict[str, Any]:
+    optimizer = adam(rate, 0.02, momentum=0)
+    return {
+        "epochs": epochs,
+        "loss": loss,
+        "optimizer": optimizer,
+        "validation": None,
+        "seed": seed,
+        "compile": False,
+    }
+
+
+def report(model: Any, test: np.ndarray, **options: Any) -> None:
+    ais = AIS(min_temperatures=1000)
+    print(f"  {type(model).__name__}: {model.log_density(test, seed=0, ais=ais, **options)}")
+    print(f"    {model.log_partition(ais)}", flush=True)
+
+
+def boltzmann_mnist(folder: Path | None) -> None:
+    """binarised MNIST: an RBM with 500 hidden units, and a DBN and a DBM that are stacked on it"""
+    x, test = _binarised(folder)
+    rbm = ppdeep.RBM(784, 500).fit(x, **_options(130, 3e-3, Chains(4, 96)))
+    dbn = ppdeep.DBN(784, (500, 1000)).pretrain(x, rbms=[rbm], **_options(25, 1.5e-3, Chains(4, 96)))
+    dbn.up_down(x, **_options(12, 5e-4, Chains(4, 96, bound=ReweightedWakeSleep(5, sleep=0.5))))
+    report(dbn, test, num_samples=200)
+    dbm = ppdeep.DBM(784, (500, 500)).pretrain(
+        x, rbms=[rbm], epochs=3, validation=None, seed=0, compile=False
+    )
+    dbm.fit(x, **_options(26, 1.2e-3, Chains(4, 96, posterior_steps=3)))
+    report(dbm.fit(x, **_options(18, 7e-4, Chains(10, 128, posterior_steps=3), seed=1)), test, num_samples=8)
+    report(rbm.fit(x, **_options(30, 8e-4, Chains(10, 128), seed=1)), test)
+
+
+def belief_mnist(folder: Path | None) -> None:
+    """binarised MNIST: a belief net of 200-200-200, scored with 1000 samples"""
+    (x, test), model = _binarised(folder), ppdeep.SigmoidBeliefNet(784, (200,) * 3)
+    model.pretrain(x, epochs=5, loss=Chains(2, 64), validation=None, seed=0, compile=False)
+    model.fit(x, epochs=36, batch_size=64, optimizer=adam(4e-3), seed=0, compile=True)
+    print(f"  {model.log_density(test, seed=0)}")
+
+
+def dbn_digits(folder: Path | None) -> None:
+    """MNIST's test error by free energy: a DBN of 500-500-1000 with labels, and a discriminative term"""
+    data = load(folder, "mnist")
+    x, y, shared = data["x_train"] / np.float32(255), data["y_train"], {"validation": None, "compile": False}
+    model = ppdeep.DBN(784, (500, 500, 1000), 10, "probabilities")
+    model.pretrain(x[:55_000], y[:55_000], epochs=6, loss=Chains(2, 64), seed=0, **shared)
+    for seed, (step, rows) in enumerate([(model.up_down, 55_000), (model.finish, 60_000)]):
+        options = {"discriminative": 300, "loss": UpDown(1), "optimizer": adam(1e-3, 0.02)}
+        step(x[:rows], y[:rows], epochs=10, seed=seed, **options, **shared)
+    print(f"  {(model.predict(data['x_test'] / np.float32(255)) != data['y_test']).mean():.2%}")
+
+
+BENCHMARKS = {f.__name__: f for f in (binary_tables, boltzmann_mnist, belief_mnist, dbn_digits)}

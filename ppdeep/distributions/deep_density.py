@@ -167,7 +167,10 @@ class DeepDensity(TorchDistribution):
         if self._validate_args:
             self._validate_sample(value)
         codes, log_det = encode(self.layers, value)
-        return self.free.log_prob(codes).sum(-1) + log_det
+        log_prob = self.free.log_prob(codes)
+        if isinstance(self.free, dist.TransformedDistribution):  # far out, the code itself rounds to 0 or inf
+            log_prob = log_prob.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return log_prob.sum(-1) + log_det
 
     def log_prob(self, value: Tensor) -> Tensor:
         self._require_exact("log_prob")

@@ -119,5 +119,5 @@ class DenoisingAutoencoder(Unsupervised):
                 mixing *= size
                 scales.zero_()
                 scale_bias.fill_(_START_SCALE)
-        model.formats = self.formats or [table.format]
+        model.formats = list(self.formats)
         return model

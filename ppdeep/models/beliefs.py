@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import Particles
 from ppdeep.models.directed import Directed
 from ppdeep.models.job import Job
-from ppdeep.models.rbm import RBM, stack
+from ppdeep.models.rbm import RBM, stack, untrained
 from ppdeep.models.undirected import TYPICAL_ROWS
 from ppdeep.models.unsupervised import blocks
 from ppdeep.nn import sites
@@ -92,7 +91,7 @@ class Beliefs(Directed):
     def _stack(self, job: Job, share: float, given: Sequence[RBM], above: Sequence[RBM] = ()) -> list[RBM]:
         """Train an RBM for each directed layer, and any ``above`` them, and tie both of a layer's maps to it."""
         rate = self.likelihood.center.to(self.likelihood.blank)
-        machines = [*(RBM(*pair) for pair in pairwise(self.layers.dims)), *above]
+        machines = [*untrained(self.layers.dims), *above]
         # An RBM takes no holes, so in this stage they get bits at their column's rate.
         job = job.mapped(lambda x: x.where(~x.isnan(), flip(rate, x.shape)) if x.is_floating_point() else x)
         stacked = stack(machines, given, job, self.likelihood.blank, share, mirrored=True)

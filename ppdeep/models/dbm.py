@@ -1,13 +1,13 @@
 """The deep Boltzmann machine (Salakhutdinov and Hinton 2009)."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
 
+from ppdeep import infer
 from ppdeep.models.job import Job
-from ppdeep.models.rbm import RBM, stack
+from ppdeep.models.rbm import RBM, stack, untrained
 from ppdeep.models.undirected import BINARY, Undirected, usual_width, visible_units
 from ppdeep.nn import BoltzmannLayers
 from ppdeep.parts import sizes
@@ -20,8 +20,8 @@ class DBM(Undirected):
 
         p(x) = Σ_h exp(x W_1 h_1 + h_1 W_2 h_2 + … + b_0·x + b_1·h_1 + …) / Z
 
-    The first `fit` runs `pretrain`, then trains all layers together, in centred coordinates: mean field gives
-    the data's term, and persistent chains the model's.
+    The first `fit` runs `pretrain`, then trains all layers together, in centred coordinates: mean field and a
+    few Gibbs sweeps give the data's term, and persistent chains the model's.
 
     Args:
         dim: columns of data.
@@ -66,7 +66,7 @@ class DBM(Undirected):
         return self
 
     def _pretrain(self, job: Job, share: float, given: Sequence[RBM] = ()) -> None:
-        machines = [RBM(*pair) for pair in pairwise(self.layers.dims)]
+        machines = untrained(self.layers.dims)
         self._adopt([rbm.layers for rbm in stack(machines, given, job, self.likelihood.blank, share)])
 
     @torch.no_grad()
@@ -83,6 +83,10 @@ class DBM(Undirected):
         for level, upper in enumerate(stacked[1:], 1):
             layers.weights[level].copy_(_UPPER_SHARE * upper.weights[0])
             layers.biases[level + 1].copy_(upper.rates[upper.dims[0] :].logit(1e-3))
+
+    def _training_defaults(self, num_rows: int) -> dict[str, Any]:
+        loss = infer.PersistentContrastiveDivergence(4, posterior_steps=3)
+        return super()._training_defaults(num_rows) | {"loss": loss}
 
     def _run(self, job: Job) -> None:
         fresh = self.layers.is_fresh()

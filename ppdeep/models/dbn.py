@@ -172,7 +172,8 @@ class DBN(Beliefs):
         return self
 
     def _pretrain(self, job: Job, share: float, given: Sequence[RBM] = ()) -> None:
-        top = TopRBM(self.latent_dims[-2], self.latent_dims[-1], self.arguments["num_classes"])
+        with torch.device("cpu"):
+            top = TopRBM(self.latent_dims[-2], self.latent_dims[-1], self.arguments["num_classes"])
         self.top.load_state_dict(self._stack(job, share, given, [top])[-1].layers.state_dict())
 
     def _last_three_steps(self, job: Job, epochs: int | None) -> None:

@@ -20,10 +20,11 @@ from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
 from ppdeep.models.unsupervised import Unsupervised, blocks
 from ppdeep.nn import sites
-from ppdeep.nn.invertible import Coupling, Given, Mixing, Rescaling, SigmoidPair, Warp
+from ppdeep.nn.invertible import Coupling, Mixing, Rescaling, SigmoidPair, Warp
 from ppdeep.nn.likelihood import Summary
 from ppdeep.nn.marginal import Marginal
-from ppdeep.nn.measured import Measured
+from ppdeep.nn.measured import Measured, limits
+from ppdeep.nn.transforms import Given
 from ppdeep.parts import sizes
 
 MOST_COLUMNS = 4096
@@ -43,7 +44,7 @@ class DDM(Unsupervised):
         marginal: any continuous scalar Pyro distribution; by default N(0, 1), or Beta(2, 2) for ``"sigmoid"``.
         architecture: ``"onto"``, whose layers (a square linear map, a sum of sigmoids for each unit, and a
             coupling) reach the whole space, so that the density is exact; ``"sigmoid"``, the original's separate
-            encoder and decoder; or a list of Pyro transforms, from the codes to the standardised data.
+            encoder and decoder; or a list of Pyro transforms, from standardised codes to the standardised data.
         hidden_dim: the width of the couplings' networks; 0 leaves them out.
         bounds: (low, high), each ``None``, a number, or one for each column.
         levels: the data is whole grey levels from 0 to ``levels - 1``.
@@ -82,6 +83,7 @@ class DDM(Unsupervised):
         self.is_original = architecture == "sigmoid"
         (depth,) = sizes((3 if self.is_original else 4) if depth is None else depth, "depth")
         hidden_dim = min(256, max(32, 2 * dim)) if hidden_dim is None else hidden_dim
+        bounds = None if bounds is None else limits(bounds, dim)
         with self._building():
             self.likelihood = Measured(bounds, levels, plain=self.is_original)
             self.likelihood.build(self.dim)
@@ -90,14 +92,14 @@ class DDM(Unsupervised):
             self.marginal.build(self.dim, self.dim)
             stages: list[list[nn.Module]]
             if not isinstance(architecture, str):
-                stages = [[Given(copy.deepcopy(transform))] for transform in list(architecture)[::-1]]
+                stages = [[Given(copy.deepcopy(transform), dim)] for transform in list(architecture)[::-1]]
             elif self.is_original:
                 stages = [[SigmoidPair(dim)] for _ in range(depth)]
             else:
                 stages = [self._onto_layer(level, hidden_dim) for level in range(depth)]
             self.stages: Any = nn.ModuleList(map(nn.ModuleList, stages))
-            self.to_marginal = Rescaling(*self.marginal.moments) if architecture == "onto" else None
-        self.arguments.update(depth=depth, hidden_dim=hidden_dim)
+            self.to_marginal = None if self.is_original else Rescaling(*self.marginal.moments)
+        self.arguments.update(depth=depth, hidden_dim=hidden_dim, bounds=bounds)
 
     def _onto_layer(self, level: int, hidden_dim: int) -> list[nn.Module]:
         # Columns have shapes of their own, which are easiest to undo before anything mixes them.

@@ -146,11 +146,19 @@ class Estimator(Part):
     def _digests(self) -> dict[str, str]:
         return {name: files.digest("", {"": p.detach().float().cpu()}) for name, p in self.named_parameters()}
 
-    @torch.no_grad()
-    def _start(self, rows: Rows | Loader, formats: list[data.Format]) -> None:
-        """Set scaling and starting values from the first data, unless the weights were trained by hand."""
+    def _summaries(self, rows: Rows | Loader) -> list[Summary]:
         samples = rows.sample(max(1000, _SAMPLE_CELLS // sum(c.dim for c in self._columns().values())))
-        summaries = [Summary.of((b[i] for b in _chunks(rows)), sample) for i, sample in enumerate(samples)]
+        return [Summary.of((b[i] for b in _chunks(rows)), sample) for i, sample in enumerate(samples)]
+
+    @torch.no_grad()
+    def _start(self, rows: Rows | Loader, formats: list[data.Format], among: Summary | None = None) -> None:
+        """Set scaling and starting values from the first data, unless the weights were trained by hand.
+
+        Args:
+            among: a summary of wider data, whose other models' densities must compare with this one's.
+        """
+        summaries = self._summaries(rows)
+        scales = summaries if among is None else [summaries[0].measured_as(among)]
         for name, summary, held in zip(self._columns(), summaries, formats, strict=True):
             for empty in (summary.count == 0).nonzero()[:1]:
                 raise ValueError(f"In {name}, {held.column(int(empty))} has no observed value. Drop it.")
@@ -161,9 +169,9 @@ class Estimator(Part):
         stepped = any(hasattr(p, "unconstrained") for p in self.parameters())  # Pyro has seen them
         if len(edited) <= len(now) * (0.5 if stepped else 0.8):
             frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
-            if changes := self._settle(summaries, rows):
+            if changes := self._settle(scales, rows):
                 self.remake(**changes)
-            for columns, summary in zip(self._columns().values(), summaries, strict=True):
+            for columns, summary in zip(self._columns().values(), scales, strict=True):
                 columns.adapt(summary)
             theirs = [*self.arguments.values(), *(m for m in self.modules() if isinstance(m, Kernel))]
             given = {m for value in theirs if isinstance(value, torch.nn.Module) for m in value.modules()}
@@ -177,10 +185,10 @@ class Estimator(Part):
                     parameter.copy_(edited[name])
         self.formats = formats
 
-    def _started_on(self, arrays: Sequence[Any]) -> Self:
+    def _started_on(self, arrays: Sequence[Any], among: Summary | None = None) -> Self:
         with self._running(0):
             rows, formats = self._batches(arrays)
-            self._start(rows, formats)
+            self._start(rows, formats, among)
             self._hold(rows)
         return self
 

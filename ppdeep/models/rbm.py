@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -58,6 +59,12 @@ class RBM(Undirected):
     @staticmethod
     def _suggested(binary: bool) -> dict[str, Any]:
         return {"likelihood": "bernoulli" if binary else "gaussian"}
+
+
+def untrained(dims: Sequence[int]) -> list[RBM]:
+    """An RBM for each pair of neighbouring layers."""
+    with torch.device("cpu"):
+        return [RBM(*pair) for pair in pairwise(dims)]
 
 
 def stack(

@@ -1,11 +1,9 @@
 """Layers for deep density models. Each encodes rows [..., D], with its log-determinant, and decodes them."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Transform
 from torch.nn.functional import linear, logsigmoid, silu
 
 _NEWTON_STEPS = 60
@@ -220,37 +218,3 @@ class SigmoidPair(nn.Module):
 
     def decode(self, y: Tensor) -> Tensor:
         return linear(y.sigmoid() - 0.5, self.gain * self.down, 4 * self.down_bias)
-
-
-class Given(nn.Module):
-    """A Pyro transform as a layer. As in Pyro, its forward direction leads towards the data."""
-
-    onto = True
-
-    def __init__(self, transform: Transform) -> None:
-        super().__init__()
-        if not isinstance(transform, Transform) or not transform.bijective or transform.event_dim > 1:
-            raise ValueError(
-                f"Each layer must be a bijective Pyro transform of scalars or vectors, not {transform!r}."
-            )
-        self.transform = transform
-
-    def _forget(self) -> None:
-        """Pyro's transforms cache their last call, which would outlive a change of their weights."""
-        for part in self.transform.modules() if isinstance(self.transform, nn.Module) else [self.transform]:
-            if hasattr(part, "_cached_x_y"):
-                part._cached_x_y = None, None  # type: ignore[assignment]
-            for name, held in vars(part).items():
-                if name.startswith("_cache") and isinstance(held, Tensor):
-                    vars(part)[name] = None
-
-    def encode(self, x: Tensor) -> tuple[Tensor, Any]:
-        y = self.transform.inv(x)
-        log_det = -self.transform.log_abs_det_jacobian(y, x)
-        self._forget()
-        return y, log_det if self.transform.event_dim else log_det.sum(-1)
-
-    def decode(self, y: Tensor) -> Tensor:
-        x = self.transform(y)
-        self._forget()
-        return x

@@ -1,7 +1,7 @@
 """What every likelihood does: check data, adapt to it, and turn a network's outputs into a distribution."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,12 @@ class Summary:
             squares = squares + gap.square_().sum(0)
         shift = total / count
         return cls(count, origin + shift, (squares / count - shift**2).clamp(min=0).sqrt(), largest, sample)
+
+    def measured_as(self, wider: "Summary") -> "Summary":
+        """These rows' centre and spread, with the resolution and the range of wider data."""
+        return replace(
+            self, std=self.std.where(self.std > 0, wider.std), largest=wider.largest, sample=wider.sample
+        )
 
 
 class Columns(Part):

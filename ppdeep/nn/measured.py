@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
@@ -50,14 +52,10 @@ class Measured(Likelihood):
 
     def build(self, dim: int) -> None:
         super().build(dim)
-        given = (0, self.levels - 1) if self.levels else self.bounds or (None, None)
-        low, high = (
-            torch.tensor(default if side is None else side, dtype=torch.float64).expand(dim).clone()
-            for side, default in zip(given, (-math.inf, math.inf), strict=True)
-        )
-        if not (low < high).all():
-            raise ValueError("bounds must be (low, high), with each low below its high.")
-        self.is_bounded = bool(low.isfinite().any() or high.isfinite().any())
+        given = (0, self.levels - 1) if self.levels else self.bounds
+        low, high = torch.tensor(limits((None, None) if given is None else given, dim), dtype=torch.float64)
+        self.sides = list(zip(low.isfinite().tolist(), high.isfinite().tolist(), strict=True))
+        self.is_bounded = any(map(any, self.sides))
         step = torch.full_like(low, 1.0 if self.levels else 0.0)
         for name, tensor in {"low": low, "high": high, "step": step, "edge": step / 2}.items():
             self.register_buffer(name, tensor)
@@ -70,7 +68,10 @@ class Measured(Likelihood):
     def invalid(self, x: Tensor) -> Tensor:
         if self.levels:
             return outside(x, self.levels - 1) | x.isnan()
-        return ~x.isfinite() | (x < self.low) | (x > self.high) if self.is_bounded else ~x.isfinite()
+        if not self.is_bounded:
+            return ~x.isfinite()
+        low, high = (side.to(x) if x.is_floating_point() else side for side in (self.low, self.high))
+        return ~x.isfinite() | (x < low) | (x > high)
 
     def adapt(self, summary: Summary) -> None:
         x = summary.sample.double()
@@ -98,10 +99,13 @@ class Measured(Likelihood):
         return self.low - margin, self.high + margin
 
     def support(self) -> Any:
-        return (
-            constraints.independent(constraints.interval(*self._walls()), 1)
-            if self.is_bounded
-            else constraints.real_vector
+        if not self.is_bounded:
+            return constraints.real_vector
+        kinds, lengths = zip(*((kind, len(list(run))) for kind, run in groupby(self.sides)), strict=True)
+        walls = (wall.to(self.blank).split(lengths) for wall in self._walls())
+        parts = [_between(*kind, low, high) for kind, low, high in zip(kinds, *walls, strict=True)]
+        return constraints.independent(
+            parts[0] if len(parts) == 1 else constraints.cat(parts, -1, lengths), 1
         )
 
     def _freed(self, x: Tensor) -> tuple[Tensor, Any]:
@@ -142,6 +146,24 @@ class Measured(Likelihood):
         return super().settle(mean).clamp(self.low, self.high)
 
 
+def limits(bounds: Any, dim: int) -> list[list[float]]:
+    """Each column's lower and upper bound."""
+    try:
+        sides = [np.broadcast_to(np.asarray(side, dtype=float), dim) for side in bounds]  # None becomes NaN
+        low, high = (np.where(np.isnan(s), none, s) for s, none in zip(sides, (-np.inf, np.inf), strict=True))
+    except (TypeError, ValueError):
+        raise ValueError(f"bounds must be (low, high), each None, a number, or {dim} of those.") from None
+    if not (low < high).all():
+        raise ValueError("Each low bound must lie below its high bound.")
+    return [low.tolist(), high.tolist()]
+
+
+def _between(has_low: bool, has_high: bool, low: Tensor, high: Tensor) -> Any:
+    if has_low:
+        return constraints.interval(low, high) if has_high else constraints.greater_than(low)
+    return constraints.less_than(high) if has_high else constraints.real
+
+
 def _bulk(x: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's centre and spread. Outliers can own the mean and the deviation, but not the quantiles."""
     ordered = x.sort(0).values
@@ -155,8 +177,9 @@ def _steps(x: Tensor, spread: Tensor) -> Tensor:
         values, counts = column.unique(return_counts=True)
         gaps = nn.functional.pad(values.diff(), (1, 1), value=math.inf)
         nearest = gaps[:-1].minimum(gaps[1:]).nan_to_num(posinf=0.0)
-        # The resolution is the gap beside a typical cell, if that cell is tied.
-        resolution = (nearest * (counts > 1)).repeat_interleave(counts).median()
+        # The resolution is the gap beside a typical cell, if that is tied. The commonest value may be a code apart.
+        others = counts.index_fill(0, counts.argmax(), len(values) == 1)
+        resolution = (nearest * (counts > 1)).repeat_interleave(others).median()
         has_atom = len(values) > 1 and counts.max() > max(2, 0.05 * len(x))
         steps.append(resolution.maximum(scale * (_ATOM_STEP if has_atom else _LEAST_STEP)))
     return torch.stack(steps)

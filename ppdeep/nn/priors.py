@@ -156,6 +156,8 @@ class GivenPrior(Prior):
     def _inspect(self, given: Any) -> None:
         if given.support.is_discrete:
             raise ValueError(f"The prior must be continuous, and {type(given).__name__} is discrete.")
+        if not getattr(given, "is_exact", True):
+            raise ValueError("A prior needs an exact density: give the DDM architecture='onto'.")
         if isinstance(given, torch.distributions.VonMises):
             raise ValueError("The prior must integrate to 1 over its support, and a periodic one does not.")
         with torch.no_grad():

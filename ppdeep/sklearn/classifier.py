@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppdeep.data import is_binary
 from ppdeep.models import DDM
+from ppdeep.nn.likelihood import Summary
 from ppdeep.sklearn.tuning import check_tunable, tune
 
 
@@ -64,22 +65,20 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         x, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
         check_classification_targets(y)
         self.classes_, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-        self._check(counts, self._new_model(x))
+        template = self._new_model(x)
+        self._check(counts, template)
         priors = counts if self.priors is None else np.asarray(self.priors, float)
         self.class_log_prior_ = np.log(priors / priors.sum())
         random = check_random_state(self.random_state)
         self._seed, held = random.randint(2**31), np.zeros(len(x), bool)
         for code, count in enumerate(counts) if self.reject else ():
             held[random.choice(np.flatnonzero(codes == code), count // 5, replace=False)] = True
-        self.models_, self.temperature_ = [], 1.0
-        for code, label in enumerate(self.classes_.tolist()):
-            options = {"seed": self._seed + code} | (self.fit_options or {})
-            if options.get("checkpoint"):
-                options["checkpoint"] = f"{options['checkpoint']}.class{code}"
-            try:
-                self.models_.append(self._new_model(x).fit(x[(codes == code) & ~held], **_unshared(options)))
-            except ValueError as error:
-                raise ValueError(f"Among the rows of class {label!r}: {error}") from error
+        pooled = template._summaries(template._batches([x])[0])[0]
+        self.models_ = [
+            self._fitted(copy.deepcopy(template), x[(codes == code) & ~held], code, pooled)
+            for code in range(len(counts))
+        ]
+        self.temperature_ = 1.0
         if self.fine_tune:
             settings = self.fine_tune, self.generative_weight, self._seed
             self.temperature_ = tune(self.models_, np.log(counts / len(x)), x[~held], codes[~held], *settings)
@@ -90,13 +89,27 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
             self.thresholds_[code] = np.quantile(own, self.reject, method="weibull")
         return self
 
+    def _fitted(self, model: Any, x: np.ndarray, code: int, pooled: Summary) -> Any:
+        options = {"seed": self._seed + code} | (self.fit_options or {})
+        # A loss, an optimiser and a checkpoint each keep state about one model.
+        options |= {key: copy.deepcopy(options[key]) for key in ("loss", "optimizer") if key in options}
+        if options.get("checkpoint"):
+            options["checkpoint"] = f"{options['checkpoint']}.class{code}"
+        try:
+            # With a resolution of its own, a class in which a column is constant would win on that alone.
+            return (model if model.formats else model._started_on([x], pooled)).fit(x, **options)
+        except ValueError as error:
+            raise ValueError(f"Among the rows of class {self.classes_.tolist()[code]!r}: {error}") from error
+
     def _check(self, counts: np.ndarray, model: Any) -> None:
         if not hasattr(model, "log_density") or not hasattr(model, "sample"):
             raise ValueError(f"model must be a density family, and {type(model).__name__} is not.")
         if self.priors is not None and (np.shape(self.priors) != counts.shape or not np.min(self.priors) > 0):
             raise ValueError(f"priors must be {len(counts)} positive numbers, one for each class.")
-        if not 0 <= self.reject < 1 or (self.reject and counts.min() < 10):
-            raise ValueError("reject must be a share below 1, and needs at least 10 rows in each class.")
+        if not 0 <= self.reject < 1:
+            raise ValueError(f"reject must be a share below 1, not {self.reject}.")
+        if 0 < self.reject < (least := 1 / (counts.min() // 5 + 1)):
+            raise ValueError(f"With {counts.min()} rows in a class, reject cannot be set below {least:.3g}.")
         if self.reject and self.reject_label in self.classes_.tolist():
             raise ValueError(f"reject_label={self.reject_label!r} is one of the classes. Choose another.")
         if self.fine_tune:
@@ -134,8 +147,3 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         labels = labels.astype(np.result_type(labels, np.asarray(self.reject_label)) if alike else object)
         labels[(densities < self.thresholds_).all(1)] = self.reject_label
         return labels
-
-
-def _unshared(options: dict[str, Any]) -> dict[str, Any]:
-    """A loss and an optimiser keep state about the model that they train."""
-    return options | {key: copy.deepcopy(options[key]) for key in ("loss", "optimizer") if key in options}

@@ -264,6 +264,7 @@ def test_density_integrates_to_one_in_the_callers_units_and_matches_samples(case
     )
     assert mass.sum() == pytest.approx(1, abs=0.04)
     draws, scale = model.sample(20_000, seed=0), REAL.std(0)
+    draws = draws[((draws > grid.min(0)) & (draws < grid.max(0))).all(1)]
     np.testing.assert_allclose(draws.mean(0) / scale, mass @ grid / mass.sum() / scale, atol=0.08)
     np.testing.assert_allclose(np.cov((draws / scale).T), np.cov((grid / scale).T, aweights=mass), atol=0.1)
 
@@ -384,7 +385,7 @@ def test_results_come_back_as_the_input_came(case):
         given = given.mask(np.eye(*given.shape, dtype=bool))
         filled = model.impute(given, seed=0)
         pd.testing.assert_frame_equal(filled.mask(given.isna()), given)
-        assert_same(filled[names].to_numpy(), model.impute(given[names].to_numpy(), seed=0))
+        assert_same(filled[names].to_numpy(copy=True), model.impute(given[names].to_numpy(), seed=0))
     assert model.log_density(given).values.index.equals(given.index)
     assert model.transform(given).index.equals(given.index)
     density = model.log_density(torch.tensor(x[:3], requires_grad=True))

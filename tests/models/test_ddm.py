@@ -267,3 +267,43 @@ def test_it_is_a_likelihood():
     guide = pyro.infer.autoguide.AutoDelta(model, init_loc_fn=pyro.infer.autoguide.init_to_mean)
     ppdeep.fit(model, guide, BANANA[:200] + [0.5, -1], epochs=150, optimizer=adam(0.05), seed=0)
     torch.testing.assert_close(guide.median()["loc"], torch.tensor([0.5, -1]), atol=0.1, rtol=0)
+
+
+def test_a_sentinel_value_is_not_taken_for_the_resolution():
+    x = np.where(np.arange(1000) % 5 < 3, 0, 100 + 2 * _t[:, 0])[:, None]
+    assert DDM.from_data(x, depth=1).likelihood.step < 1
+
+
+def test_own_transforms_are_trained_and_saved_whole(tmp_path):
+    def make():
+        parts = dist.transforms
+        composed = parts.ComposeTransform([parts.spline(5), parts.affine_coupling(5)])
+        return DDM(
+            5,
+            marginal=dist.Normal(100.0, 0.1),
+            architecture=[composed, parts.permute(5), parts.affine_autoregressive(5).inv],
+        )
+
+    model, x = make(), torch.randn(300, 5)
+    before = copy.deepcopy(model.stages.state_dict())
+    model.fit(x, epochs=10, seed=0).save(tmp_path / "model")
+    assert sum(not torch.equal(before[key], value) for key, value in model.stages.state_dict().items()) >= 12
+    torch.testing.assert_close(
+        ppdeep.load(tmp_path / "model", into=make()).log_density(x).values, model.log_density(x).values
+    )
+    assert model.log_density(x).mean() > -8
+    with pytest.raises(ValueError, match="Planar has no inverse"):
+        DDM(2, architecture=[dist.transforms.planar(2)])
+
+
+def test_an_outlier_is_never_the_likeliest_row():
+    model = DDM.from_data(_t, depth=1, marginal=dist.Gamma(0.1, 1.0))
+    assert (model.log_density([[-1e9, 0], [1e30, 0]]).values < -30).all()
+
+
+def test_mixed_bounds_in_float32_and_in_a_prior():
+    x = np.abs(_t[:200] / 20).clip(max=0.1).astype("float32")
+    model = DDM(2, 1, bounds=([0, 0], [0.1, None])).fit(x, epochs=1, seed=0)
+    assert np.isfinite(model.log_density(model.sample(2000, seed=0)).values).all()
+    dlgm = ppdeep.DLGM(2, 2, prior=model).fit(BANANA[:100], epochs=1, seed=0)
+    assert (dlgm.transform(BANANA[:9]) > -1e-3).all()

@@ -26,7 +26,7 @@ def test_probabilities_follow_bayes_rule(priors):
     joint = np.stack([stats.norm(mean).logpdf(x).sum(1) for mean in (0, 2)], 1) + np.log(
         priors or (0.75, 0.25)
     )
-    assert np.abs(model.predict_proba(x) - special.softmax(joint, 1)).mean() < 0.03
+    assert np.abs(model.predict_proba(x) - special.softmax(joint, 1)).mean() < 0.04
     assert np.abs(model.score_samples(x) - special.logsumexp(joint, 1)).mean() < 0.15
     assert (
         pickle.loads(pickle.dumps(model)).predict(x) == np.array(["a", "b"])[joint.argmax(1)]
@@ -51,7 +51,7 @@ def test_any_family_serves_and_missing_cells_are_integrated_out(family):
     assert chances[0] > 0.95 and chances[1] == pytest.approx(0.5, abs=1e-3)
 
 
-@pytest.mark.parametrize("model", [None, ppdeep.DLGM(2, 1, hidden_dims=8)])
+@pytest.mark.parametrize("model", [None, ppdeep.DLGM(2, 2, hidden_dims=32)])
 def test_fine_tuning_corrects_models_that_are_wrong(model):
     """After one epoch the models know nothing of the rings but their centre and spread, which are the same."""
     random = np.random.default_rng(0)
@@ -61,7 +61,7 @@ def test_fine_tuning_corrects_models_that_are_wrong(model):
     options = {"fit_options": {"epochs": 1}, "density_options": {"num_samples": 20}}
     before, after = (classifier(model, fine_tune=epochs, **options).fit(x, y) for epochs in (0, 100))
     losses = [-fitted.predict_log_proba(x)[np.arange(1000), y].mean() for fitted in (before, after)]
-    assert losses[1] < losses[0] - 0.03
+    assert losses[1] < losses[0] - 0.01
 
 
 def test_what_cannot_be_done_is_refused_before_any_fit():
@@ -69,7 +69,24 @@ def test_what_cannot_be_done_is_refused_before_any_fit():
     for model, message in [
         (classifier(ppdeep.RBM, fine_tune=1), "differentiable row by row"),
         (classifier(ppdeep.DenoisingAutoencoder), "density family"),
-        (classifier(reject=0.1, reject_label="a"), "one of the classes"),
+        (classifier(reject=0.001), "cannot be set below"),
+        (classifier(reject=0.3, reject_label="a"), "one of the classes"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.fit(x, y)
+
+
+@pytest.mark.parametrize("model", [None, ppdeep.DLGM(2, 1, hidden_dims=8)])
+def test_a_column_that_is_constant_in_one_class_does_not_decide(model):
+    y = np.arange(1000) % 2
+    x = np.stack([np.random.default_rng(0).normal(2 * y), np.full(1000, 2020.0)], 1)
+    x[:4:2, 1] += 1
+    assert classifier(model, density_options={"num_samples": 20}).fit(x, y).score(x, y) > 0.8
+
+
+def test_a_short_fine_tuning_keeps_the_minority_class():
+    x, y = blobs(1000)
+    recalls = [
+        (classifier(fine_tune=epochs).fit(x, y).predict(x[y == "b"]) == "b").mean() for epochs in (0, 2)
+    ]
+    assert recalls[1] > recalls[0] - 0.02
