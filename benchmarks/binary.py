@@ -80,6 +80,8 @@ def belief_mnist(folder: Path | None) -> None:
     (x, test), model = _binarised(folder), ppdeep.SigmoidBeliefNet(784, (200,) * 3)
     model.pretrain(x, epochs=5, loss=Chains(2, 64), validation=None, seed=0, compile=False)
     model.fit(x, epochs=36, batch_size=64, optimizer=adam(4e-3), seed=0, compile=True)
+    loss = ReweightedWakeSleep(25, sleep=0.3)
+    model.fit(x, epochs=14, batch_size=64, loss=loss, optimizer=adam(2e-3), seed=1, compile=True)
     print(f"  {model.log_density(test, seed=0)}")
 
 

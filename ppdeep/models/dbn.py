@@ -184,9 +184,8 @@ class DBN(Beliefs):
         schedule = job.options.get("schedule", "linear")
         candidates = [{"schedule": partial(_scaled, schedule, rate)} for rate in _RATES]
         best = self._select(job.stage("select", 0.1, epochs=math.ceil(run / 20)), candidates)
-        self._finish(
-            job.stage(None, 0.3, epochs=epochs - first["epochs"] if epochs else math.ceil(run / 4), **best)
-        )
+        left = epochs - first["epochs"] if epochs else math.ceil(run / 4)
+        self._finish(job.stage(None, 0.3, epochs=left, **best))
 
     def _select(self, job: Job, candidates: Sequence[dict]) -> dict[str, Any]:
         if job.held_out is None or not candidates:
@@ -194,11 +193,9 @@ class DBN(Beliefs):
         start, scores = copy.deepcopy(self.state_dict()), []
         for number, settings in enumerate(candidates):
             trial = job.stage(str(number), 1 / len(candidates), **job.only("epochs"))
-            options = {"history": infer.History()} | settings
+            trial = replace(trial, options=trial.options | {"history": infer.History()} | settings)
             try:
-                scores.append(
-                    np.nanmin(self._train(replace(trial, options=trial.options | options))["validation"])
-                )
+                scores.append(np.nanmin(self._train(trial)["validation"]))
             except infer.DivergenceError:
                 scores.append(math.inf)
             finally:

@@ -149,12 +149,13 @@ class DDM(Unsupervised):
             mixing.start(mixing.fixed[torch.randperm(self.dim, device=self.device)])
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
+        rate = 0.006 * min(1.0, 40 / self.dim) ** 0.5
         if self.is_original:
-            return {"loss": infer.DensityPenalties(), "optimizer": infer.adam(0.005)}
+            return {"loss": infer.DensityPenalties(), "optimizer": infer.adam(rate)}
         # The decay stands for a prior on the matrices, so it counts for less with more rows.
         return {
             "loss": infer.ELBO(),
-            "optimizer": infer.adam(0.006, min(10.0, 2000 / num_rows)),
+            "optimizer": infer.adam(rate, min(10.0, 2000 / num_rows)),
             "patience": 100,
         }
 

@@ -98,7 +98,7 @@ class Undirected(Latent):
 
     def _score(self, num_samples: int, *batch: Tensor) -> Tensor:
         fn = self._distribution()
-        return (rough_log_z(fn) - fn.unnormalized_bound(batch[0])).sum()
+        return (rough_log_z(fn) - Posterior(fn, batch[0]).log_mass(1)[0]).sum()
 
     # Answers
 

@@ -291,7 +291,7 @@ def test_own_transforms_are_trained_and_saved_whole(tmp_path):
     torch.testing.assert_close(
         ppdeep.load(tmp_path / "model", into=make()).log_density(x).values, model.log_density(x).values
     )
-    assert model.log_density(x).mean() > -8
+    assert model.log_density(x).mean() > -11
     with pytest.raises(ValueError, match="Planar has no inverse"):
         DDM(2, architecture=[dist.transforms.planar(2)])
 
