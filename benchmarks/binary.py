@@ -15,10 +15,10 @@ TABLES = ("adult", "dna", "mushrooms", "nips", "nltcs", "plants")
 
 
 def binary_tables(folder: Path | None) -> None:
-    """six binary tables: default fits of three models, and the test score of the best on validation rows"""
+    """six binary tables: three models, each for at most 2000 steps, and the test score of the best on validation rows"""
     for name in TABLES:
         data, scores = load(folder, f"binary_density/{name}"), {}
-        dim = data["train"].shape[1]
+        dim, epochs = data["train"].shape[1], 2000 * 128 // len(data["train"])
         models = {
             "belief net": ppdeep.SigmoidBeliefNet(dim),
             "lateral belief net": ppdeep.SigmoidBeliefNet(dim, lateral=True),
@@ -26,14 +26,28 @@ def binary_tables(folder: Path | None) -> None:
         }
         for label, model in models.items():
             start = time.perf_counter()
-            model.fit(data["train"], validation=data["valid"], seed=0)
-            scores[label] = model.log_density(data["valid"], num_samples=300, seed=0).mean()
+            model.fit(data["train"], validation=data["valid"], epochs=epochs, seed=0, compile=False)
+            scores[label] = model.log_density(data["valid"], num_samples=100, seed=0).mean()
             print(
                 f"  {name}, {label}: validation {scores[label]:.2f}, {time.perf_counter() - start:.0f} s",
                 flush=True,
             )
         best = max(scores, key=scores.__getitem__)
-        print(f"  {name}: {best}, test {models[best].log_density(data['test'], seed=0)}", flush=True)
+        print(
+            f"  {name}: {best}, test {models[best].log_density(data['test'], num_samples=500, seed=0)}",
+            flush=True,
+        )
+
+
+def one_hot_tables(folder: Path | None) -> None:
+    """the two tables on which 2000 steps leave the lateral belief net unconverged: 6000 steps at a higher rate"""
+    for name in ("adult", "mushrooms"):
+        data = load(folder, f"binary_density/{name}")
+        model = ppdeep.SigmoidBeliefNet(data["train"].shape[1], 24, lateral=True)
+        options = {"loss": ReweightedWakeSleep(10), "optimizer": adam(0.02), "seed": 0, "compile": False}
+        model.fit(data["train"], validation=data["valid"], epochs=6000 * 128 // len(data["train"]), **options)
+        valid, test = (model.log_density(data[part], num_samples=200, seed=0) for part in ("valid", "test"))
+        print(f"  {name}: validation {valid.mean():.2f}, test {test}", flush=True)
 
 
 def _binarised(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +86,8 @@ def boltzmann_mnist(folder: Path | None) -> None:
     )
     dbm.fit(x, **_options(26, 1.2e-3, Chains(4, 96, posterior_steps=3)))
     report(dbm.fit(x, **_options(18, 7e-4, Chains(10, 128, posterior_steps=3), seed=1)), test, num_samples=8)
-    report(rbm.fit(x, **_options(30, 8e-4, Chains(10, 128), seed=1)), test)
+    rbm.fit(x, **_options(30, 8e-4, Chains(10, 128), seed=1))
+    report(rbm.fit(x, **_options(10, 4e-4, Chains(20, 128), seed=2)), test)
 
 
 def belief_mnist(folder: Path | None) -> None:
@@ -91,10 +106,17 @@ def dbn_digits(folder: Path | None) -> None:
     x, y, shared = data["x_train"] / np.float32(255), data["y_train"], {"validation": None, "compile": False}
     model = ppdeep.DBN(784, (500, 500, 1000), 10, "probabilities")
     model.pretrain(x[:55_000], y[:55_000], epochs=6, loss=Chains(2, 64), seed=0, **shared)
-    for seed, (step, rows) in enumerate([(model.up_down, 55_000), (model.finish, 60_000)]):
-        options = {"discriminative": 300, "loss": UpDown(1), "optimizer": adam(1e-3, 0.02)}
-        step(x[:rows], y[:rows], epochs=10, seed=seed, **options, **shared)
+    stages = [
+        (model.up_down, 55_000, 10, 300, 1e-3),
+        (model.up_down, 55_000, 4, 10_000, 7e-4),
+        (model.finish, 60_000, 5, 10_000, 7e-4),
+    ]
+    for seed, (step, rows, epochs, weight, rate) in enumerate(stages):
+        options = {"discriminative": weight, "loss": UpDown(1), "optimizer": adam(rate, 0.02)}
+        step(x[:rows], y[:rows], epochs=epochs, seed=seed, **options, **shared)
     print(f"  {(model.predict(data['x_test'] / np.float32(255)) != data['y_test']).mean():.2%}")
 
 
-BENCHMARKS = {f.__name__: f for f in (binary_tables, boltzmann_mnist, belief_mnist, dbn_digits)}
+BENCHMARKS = {
+    f.__name__: f for f in (binary_tables, one_hot_tables, boltzmann_mnist, belief_mnist, dbn_digits)
+}

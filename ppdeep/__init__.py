@@ -21,7 +21,7 @@ from ppdeep.models import (
     load,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.1.0"
 
 __all__ = [
     "DBM",
