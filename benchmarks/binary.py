@@ -15,7 +15,7 @@ TABLES = ("adult", "dna", "mushrooms", "nips", "nltcs", "plants")
 
 
 def binary_tables(folder: Path | None) -> None:
-    """six binary tables: three models, each for at most 2000 steps, and the test score of the best on validation rows"""
+    """six binary tables: three models for at most 2000 steps each; the test score of the best on validation rows"""
     for name in TABLES:
         data, scores = load(folder, f"binary_density/{name}"), {}
         dim, epochs = data["train"].shape[1], 2000 * 128 // len(data["train"])

@@ -83,7 +83,7 @@ class Warp(nn.Module):
         self.log_steepness.copy_(steepness.log().flatten() / 2)
         self.log_slopes.copy_(((climb - linear * widths).clamp(min=1e-3) * steepness / 4).log().flatten() / 3)
         self.log_linear.copy_((linear / 1.35).log() / 2)
-        self.shift -= self.encode(x)[0].mean(0)
+        self.shift.sub_(self.encode(x)[0].mean(0))
 
     def _terms(self) -> tuple[Tensor, ...]:
         """The linear term, then for each sigmoid [K, D] its steepness, offset and height, and their product."""

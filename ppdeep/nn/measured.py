@@ -103,7 +103,7 @@ class Measured(Likelihood):
             return constraints.real_vector
         kinds, lengths = zip(*((kind, len(list(run))) for kind, run in groupby(self.sides)), strict=True)
         walls = (wall.to(self.blank).split(lengths) for wall in self._walls())
-        parts = [_between(*kind, low, high) for kind, low, high in zip(kinds, *walls, strict=True)]
+        parts = [_between(kind[0], kind[1], low, high) for kind, low, high in zip(kinds, *walls, strict=True)]
         return constraints.independent(
             parts[0] if len(parts) == 1 else constraints.cat(parts, -1, lengths), 1
         )
