@@ -4,8 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ppdeep import infer
@@ -14,7 +12,7 @@ from ppdeep.infer.denoising import AtMeans
 from ppdeep.infer.particles import Particles, draw
 from ppdeep.models.dlgm import DLGM
 from ppdeep.models.job import Job
-from ppdeep.models.unsupervised import BLOCK, Unsupervised, blocks
+from ppdeep.models.unsupervised import BLOCK, Unsupervised, by_block
 from ppdeep.nn import Bernoulli, Likelihood
 from ppdeep.nn.likelihood import Summary
 
@@ -87,8 +85,7 @@ class DenoisingAutoencoder(Unsupervised):
     def _by_block(self, x: Any, answer: Any) -> tuple[Any, Tensor]:
         table = self._table(x)
         with self._running(None):
-            rows = self._rows([table])
-            return table, torch.cat([answer(rows.take(chosen)[0]) for chosen in blocks(np.arange(len(rows)))])
+            return table, by_block(self._rows([table]), answer)
 
     def transform(self, x: Any, *, layer: int | None = None) -> Any:
         """The codes [N, K] of a layer, by default the top one. Missing cells count as masked."""

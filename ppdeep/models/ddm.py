@@ -18,7 +18,7 @@ from ppdeep.distributions.deep_density import encode
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
-from ppdeep.models.unsupervised import Unsupervised, blocks
+from ppdeep.models.unsupervised import Unsupervised, blocks, by_block
 from ppdeep.nn import sites
 from ppdeep.nn.invertible import Coupling, Mixing, Rescaling, SigmoidPair, Warp
 from ppdeep.nn.likelihood import Summary
@@ -187,10 +187,8 @@ class DDM(Unsupervised):
     def _by_block(self, x: Any, answer: Any, seed: int | None = None, copies: int = 1) -> tuple[Any, Tensor]:
         table = self._table(x)
         with self._running(seed):
-            rows, fn = self._rows([table]), self()
             size = max(256 // copies, _BLOCK_CELLS // (self.dim * copies), 1)
-            parts = [answer(fn, rows.take(slice(i, i + size))[0]) for i in range(0, len(rows), size)]
-        return table, torch.cat(parts)
+            return table, by_block(self._rows([table]), partial(answer, self()), size)
 
     def log_density(self, x: Any, *, num_samples: int = 8, seed: int | None = None) -> LogDensity:
         """log p(x) for each row: exact, or a lower bound for ``"sigmoid"`` and for grey levels.

@@ -24,21 +24,16 @@ class Job:
 
     def mapped(self, change: Callable[[Tensor], Tensor] | None) -> "Job":
         """The same job with each batch's first array changed as it is read."""
-        if change is None:
-            return self
-
-        def first(x: Tensor, *others: Tensor) -> Batch:
-            return change(x), *others
-
-        held_out = None if self.held_out is None else self.held_out.mapped(first)
-        return replace(self, rows=self.rows.mapped(first), train=self.train.mapped(first), held_out=held_out)
+        return self if change is None else self._each(lambda x, *others: (change(x), *others))
 
     def unlabelled(self) -> "Job":
-        rows, train, held_out = (
-            None if part is None else part.mapped(lambda x, *_: (x,))
-            for part in (self.rows, self.train, self.held_out)
+        return self._each(lambda x, *_: (x,))
+
+    def _each(self, change: Callable[..., Batch]) -> "Job":
+        held_out = None if self.held_out is None else self.held_out.mapped(change)
+        return replace(
+            self, rows=self.rows.mapped(change), train=self.train.mapped(change), held_out=held_out
         )
-        return Job(rows, train, held_out, self.options, self.seed)  # type: ignore[arg-type]
 
     def stage(self, name: str | None, share: float, **options: Any) -> "Job":
         """A share of the budgets. A named stage keeps a checkpoint of its own, beside the caller's."""

@@ -20,6 +20,13 @@ def blocks(chosen: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
     return (chosen[start : start + size] for start in range(0, len(chosen), size))
 
 
+def by_block(rows: Rows, answer: Callable[[Tensor], Tensor], size: int = BLOCK) -> Tensor:
+    """The answers for all rows, found for ``size`` of them at a time."""
+    return torch.cat(
+        [answer(rows.take(slice(start, start + size))[0]) for start in range(0, len(rows), size)]
+    )
+
+
 def has_holes(x: Tensor) -> Tensor:
     return x.isnan().any(1)
 
@@ -87,8 +94,7 @@ class Unsupervised(Estimator):
         return self._tables([x], {"x": self.likelihood.scorable() if scored else self.likelihood})[0]
 
     def _which(self, rows: Rows, test: Callable[[Tensor], Tensor]) -> np.ndarray:
-        found = (test(rows.take(slice(start, start + BLOCK))[0]) for start in range(0, len(rows), BLOCK))
-        return torch.cat(list(found)).cpu().numpy()
+        return by_block(rows, test).cpu().numpy()
 
     def _as_data(self, rows: Tensor) -> Any:
         """New rows, held as the training data was."""
