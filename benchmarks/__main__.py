@@ -1,4 +1,4 @@
-"""Run benchmarks by name, or all of them."""
+"""Run benchmarks by name, or all of those that need no GPU."""
 
 import argparse
 import platform
@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import binary, binary_speed, ddm, ddm_images, deep_gp, dlgm, gplvm, svi
+from benchmarks import binary, binary_speed, cuda, ddm, ddm_images, deep_gp, dlgm, gplvm, svi
 
-MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images
+MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images, cuda
 BENCHMARKS = {name: run for module in MODULES for name, run in module.BENCHMARKS.items()}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -22,6 +22,6 @@ if unknown := set(arguments.names) - set(BENCHMARKS):
 torch.set_num_threads(arguments.threads)
 cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 print(f"{cpu}, {arguments.threads} threads, torch {torch.__version__}")
-for name in arguments.names or BENCHMARKS:
+for name in arguments.names or [name for name in BENCHMARKS if name not in cuda.BENCHMARKS]:
     print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
     BENCHMARKS[name](arguments.data)

@@ -86,7 +86,7 @@ def ais(folder: Path | None) -> None:
             )
 
 
-class _PlainBeliefNet(nn.Module):
+class PlainBeliefNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.top = nn.Parameter(torch.zeros(200))
@@ -114,7 +114,7 @@ class _PlainBeliefNet(nn.Module):
 def belief_step(_: Path | None) -> None:
     """a step of reweighted wake-sleep: 784-200-200-200, five particles"""
     for rows in (24, 100):
-        x, plain, steps = (torch.rand(rows, 784) < 0.13).float(), _PlainBeliefNet(), {}
+        x, plain, steps = (torch.rand(rows, 784) < 0.13).float(), PlainBeliefNet(), {}
         pyro.clear_param_store()
         loss = pyro.infer.ReweightedWakeSleep(5, insomnia=1.0, vectorize_particles=True, max_plate_nesting=1)
         peer = pyro.infer.SVI(plain.model, plain.guide, pyro.optim.Adam({"lr": 1e-3}), loss)

@@ -18,7 +18,7 @@ from ppdeep.infer import ELBO, adam
 SETS = ("kin8nm", "protein", "naval", "power", "wine_red", "concrete", "energy", "boston")
 
 
-def _synthetic(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+def synthetic(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     torch.manual_seed(0)
     x = torch.randn(rows, 8)
     y = (x @ torch.randn(8) / 2).sin() + 0.1 * torch.randn(rows)
@@ -35,7 +35,7 @@ def _stepper(model: ppdeep.DeepGP, x: torch.Tensor, y: torch.Tensor, size: int, 
 
 def gp_step(_: Path | None) -> None:
     """one training step against GPyTorch's DeepGP: width 8, M=128, full covariances"""
-    (x, y), ratios = _synthetic(8192), []
+    (x, y), ratios = synthetic(8192), []
     for depth in (2, 3):
         for size in (256, 1024, 4096):
             start = partial(ppdeep.DeepGP.from_data, x, y, hidden_dims=(8,) * (depth - 1), guide="full")
@@ -53,13 +53,13 @@ def gp_step(_: Path | None) -> None:
 
 
 def _predict_many() -> None:
-    x, y = _synthetic(100_000)
+    x, y = synthetic(100_000)
     ppdeep.DeepGP.from_data(x, y, hidden_dims=8, guide="full").predict(x).quantile([0.05, 0.95])
 
 
 def gp_predict(_: Path | None) -> None:
     """predictive means and variances of 100,000 rows against GPyTorch's: 2 layers, 10 draws a row"""
-    x, y = _synthetic(100_000)
+    x, y = synthetic(100_000)
     ours = ppdeep.DeepGP.from_data(x, y, hidden_dims=8, guide="full")
     peer = PeerDeepGP(ours, len(x))
     chunk = min(
@@ -79,7 +79,7 @@ def gp_predict(_: Path | None) -> None:
 
 def _growth_run(family: str, rows: int, depth: int) -> float:
     """Milliseconds a step, through ``fit``."""
-    x, y = _synthetic(rows)
+    x, y = synthetic(rows)
     if family == "DeepGP":
         model, arrays = ppdeep.DeepGP(8, hidden_dims=(8,) * (depth - 1)), (x, y)
     else:

@@ -20,7 +20,7 @@ class _Layer(DeepGPLayer):
         self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=inputs))
         self.kernel.outputscale = ours.kernel.outputscale.detach()
         self.kernel.base_kernel.lengthscale = ours.kernel.base_kernel.lengthscale.detach()
-        self.weight = ours.process.mean.weight
+        self.register_buffer("weight", ours.process.mean.weight)
         posterior = ours.posterior()
         root = posterior.colour(torch.eye(size)[:, None].expand(-1, outputs, -1)).permute(1, 2, 0).double()
         values.variational_mean.data = posterior.loc.detach().reshape_as(values.variational_mean).clone()

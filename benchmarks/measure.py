@@ -33,6 +33,8 @@ def seconds_of(call: Callable[[], Any], repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / repeats
 
 

@@ -11,6 +11,11 @@ def clean_slate():
     pyro.set_rng_seed(0)
 
 
+HAS_GPU = torch.cuda.is_available()
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    wanted = bool(item.get_closest_marker("cuda"))
+    if wanted and not HAS_GPU:
         pytest.skip("needs a GPU")
+    torch.cuda.is_available = lambda: wanted  # or device="auto" would move the other tests' models

@@ -76,7 +76,7 @@ imputers = among(CASES, lambda case: "impute" not in case.lacks)
 
 @cache
 def _fitted(case, likelihood):
-    return case.make(likelihood).fit(*case.arrays(likelihood=likelihood), epochs=60, seed=0)
+    return case.make(likelihood).fit(*case.arrays(likelihood=likelihood), epochs=60, seed=0, device="cpu")
 
 
 def fitted(case, likelihood=None):

@@ -43,7 +43,9 @@ class Rows:
         return max(1, math.ceil((len(self) - (size > 1)) / size))
 
     def take(self, rows: slice | np.ndarray) -> Batch:
-        rows = rows if self.index is None else self.index[rows]
+        return self._at(rows if self.index is None else self.index[rows])
+
+    def _at(self, rows: Any) -> Batch:
         batch = tuple(self._read(array, rows) for array in self.arrays)
         return self.convert(batch) if self.convert else batch
 
@@ -51,11 +53,12 @@ class Rows:
         return replace(self, convert=_then(self.convert, change))
 
     def _read(self, array: Any, rows: slice | np.ndarray) -> Tensor:
+        queued = self.device.type == "cuda"  # a copy to a GPU need not wait for the steps before it
         if isinstance(array, Tensor):
-            return array[rows].to(self.device).contiguous()
+            return array[rows].to(self.device, non_blocking=queued and not array.is_pinned()).contiguous()
         # A slice is copied too: torch cannot wrap a read-only array.
         tensor = torch.from_numpy(np.array(array[rows], order="C"))
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, non_blocking=queued)
 
     @cached_property
     def _whole(self) -> Batch:
@@ -67,9 +70,13 @@ class Rows:
             yield self.take(slice(None)) if self.convert else self._whole
             return
         size = self.batch_size or len(self)
-        order = torch.randperm(len(self), device="cpu").numpy() if shuffle else None
+        order: Any = torch.randperm(len(self), device="cpu").numpy() if shuffle else None
+        if self.index is not None:
+            order = self.index if order is None else self.index[order]
+        if order is not None and all(getattr(array, "is_cuda", False) for array in self.arrays):
+            order = torch.from_numpy(order).to(self.arrays[0].device)
         for start, stop in pairwise([*range(0, self.steps * size, size), len(self)]):
-            yield self.take(slice(start, stop) if order is None else order[start:stop])
+            yield self._at(slice(start, stop) if order is None else order[start:stop])
 
     def subset(self, rows: np.ndarray) -> "Rows":
         return replace(self, index=rows if self.index is None else self.index[rows])

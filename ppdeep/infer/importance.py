@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppdeep import cuda
 from ppdeep.infer.batches import as_rows
 from ppdeep.infer.particles import Particles, draw, varies_by_particle
 from ppdeep.infer.proposal import RowProposal, defended, rerun
@@ -68,7 +69,7 @@ def importance_sample(
             rows.device,
             draw(model, guide, rows.take(slice(1)), {}, 1, purpose="density").shares_draws(),
         )
-        room = max(64, _CELLS * (32 if rows.device.type == "cuda" else 1) // width)
+        room = max(64, cuda.room(_CELLS, rows.device) // width)
         for source, total in enumerate([num_samples - from_prior, from_prior][: 1 + bool(from_prior)]):
             most = min(room, math.ceil(total / _GLOBAL_DRAWS)) if tally.shared else max(64, room // len(rows))
             chunks = math.ceil(total / most)

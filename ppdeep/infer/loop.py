@@ -55,7 +55,7 @@ def fit(
     precision: Precision = "float32",
     compile: bool | None = None,
     trace: bool = True,
-    cuda_graph: bool = False,
+    cuda_graph: bool = True,
     seed: int | None = None,
     progress: bool | None = None,
     checkpoint: files.PathLike | None = None,
@@ -92,8 +92,9 @@ def fit(
     loss = pyro.infer.Trace_ELBO() if loss is None else loss
     modules = [owner for owner in map(owner_of, (model, guide, loss)) if owner is not None]
     held = (parameter.device for module in modules for parameter in module.parameters())
+    train = as_batches(data, next(held, None) if device == "auto" else torch.device(device))
+    torch.empty(0, device=train.device)  # a GPU has no generator to seed until it is first used
     with LOCK, forked(unused_seed() if seed is None else seed):
-        train = as_batches(data, next(held, None) if device == "auto" else torch.device(device))
         for module in modules:
             module.to(train.device)
         takes_size = "num_data" in inspect.signature(getattr(model, "forward", model)).parameters
@@ -102,7 +103,7 @@ def fit(
         if isinstance(validation, numbers.Real):
             train, held_out = train.split(float(validation)) if validation else (train, None)
         elif validation is not None:
-            held_out = as_batches(validation, train.device)
+            held_out = as_batches(validation, train.device).resident()
         if isinstance(train, Rows):
             train = replace(train, batch_size=batch_size or (BATCH_SIZE if takes_size else None))
         if isinstance(held_out, Rows):

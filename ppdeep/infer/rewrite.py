@@ -1,4 +1,4 @@
-"""Make a recorded graph fast: drop idle operators, pick product kernels, compile, capture for CUDA."""
+"""Make a recorded graph fast: drop idle operators, pick product kernels, compile."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -120,7 +120,8 @@ def steps_to_repay(module: fx.GraphModule) -> float:
     pointwise = [node for node in calls if torch.Tag.pointwise in getattr(node.target, "tags", ())]
     cells = sum(node.meta["val"].numel() for node in pointwise if isinstance(node.meta.get("val"), Tensor))
     seconds_to_compile = 10 + 0.025 * len(calls)
-    seconds_saved = 5e-6 * len(calls) + 2e-10 * cells
+    on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in calls)
+    seconds_saved = 1e-6 * len(calls) + 3e-12 * cells if on_gpu else 5e-6 * len(calls) + 2e-10 * cells
     return seconds_to_compile / max(seconds_saved, 1e-9)
 
 
@@ -130,26 +131,3 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
     # Torch's own random kernels keep the compiled step on the eager program's random stream.
     options = {"fallback_random": True, "size_asserts": False}
     return inductor(module, [tensor.detach() for tensor in inputs], options)  # type: ignore[return-value]
-
-
-def capture_cuda_graph(run: Runner, graph: Graph, arguments: Sequence[Tensor]) -> Runner:
-    """One launch for the whole graph. Each call overwrites the outputs of the call before."""
-    static = [argument.clone() for argument in arguments]
-    inputs = [*static, *graph.captured]
-    recording, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with graph.rehearsal(inputs):
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                run(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(recording):
-            outputs = run(*inputs)
-
-    def replay(*given: Tensor) -> Sequence[Tensor]:
-        for buffer, argument in zip(static, given, strict=False):
-            buffer.copy_(argument)
-        recording.replay()
-        return outputs
-
-    return replay

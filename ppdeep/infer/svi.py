@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ppdeep.infer import rewrite
 from ppdeep.infer.graph import Graph, Untraceable, record
+from ppdeep.infer.launch import Launch, can_capture
 from ppdeep.infer.pyro_losses import differentiable
 from ppdeep.infer.updates import update
 from ppdeep.infer.watch import Watch
@@ -50,7 +51,8 @@ class _Recording:
     watch: Watch
     arguments: list[Any]  # keeps alive the objects that its signature knows by identity
     compiled: bool = False
-    on_cuda_graph: bool = False
+    launch: Launch | None = None
+    may_launch: bool = True  # until a CUDA graph has been tried for the present `run`
 
 
 class SVI:
@@ -67,7 +69,8 @@ class SVI:
         compile: ``True`` compiles at once, ``False`` never; by default, once the run is long enough
             to repay it. Without a C++ compiler the recording runs as it is.
         precision: ``"bfloat16"`` rounds the factors of large matrix products in replayed steps.
-        cuda_graph: replay as one CUDA graph.
+        cuda_graph: on a GPU, replay as one CUDA graph, unless the step waits for the GPU or reads a
+            tensor on the CPU.
     """
 
     def __init__(
@@ -81,7 +84,7 @@ class SVI:
         trace: bool = True,
         compile: bool | None = None,
         precision: Precision = "float32",
-        cuda_graph: bool = False,
+        cuda_graph: bool = True,
     ) -> None:
         if precision not in ("float32", "bfloat16"):
             raise ValueError(f"precision must be 'float32' or 'bfloat16', not {precision!r}.")
@@ -91,6 +94,7 @@ class SVI:
         self.expected_steps = 0.0  # the length of the run, if known; a long one compiles from its start
         self.calls: Counter[Hashable] = Counter()
         self.mode: Literal["eager", "replayed", "compiled"] = "eager"  # how the last step ran
+        self.on_cuda_graph = False
         self._objective = None if loss_and_grads else differentiable(loss)
         self._recordings: dict[Hashable, _Recording] = {}
         self._resumed_calls: dict[str, int] = {}
@@ -116,7 +120,7 @@ class SVI:
 
     def gradients(self, *args: Any, **kwargs: Any) -> Gradients:
         """The first half of a step: the loss and its gradients, left on their device."""
-        self.mode = "eager"
+        self.mode, self.on_cuda_graph = "eager", False
         # Handlers around this call must see its sites, which a replay has none of.
         if self.trace and not poutine.runtime.am_i_wrapped():
             try:
@@ -193,9 +197,10 @@ class SVI:
                 return corrected
         with torch.no_grad():
             self._accelerate(recording, tensors, calls)
-            loss, *values = recording.run(*tensors, *recording.graph.captured)
+            loss, *values = (recording.launch or recording.run)(*tensors, *recording.graph.captured)
         self.mode = "compiled" if recording.compiled else "replayed"
-        return Gradients(loss.clone() if recording.on_cuda_graph else loss, recording.parameters, values)
+        self.on_cuda_graph = recording.launch is not None
+        return Gradients(loss, recording.parameters, values)
 
     def _watched_gradients(self, objects: list[Any], args: tuple, kwargs: dict) -> Gradients:
         """An eager step, which ends all replay if the program keeps Python state that a replay would stop."""
@@ -274,11 +279,14 @@ class SVI:
                     warnings.warn(f"The step is replayed uncompiled: {type(error).__name__}.", stacklevel=5)
                 self.compile = False
             else:
-                recording.run, recording.compiled, recording.on_cuda_graph = run, True, False
-        if self.cuda_graph and not recording.on_cuda_graph and any(p.is_cuda for p in recording.parameters):
-            run = recording.run if recording.compiled else recording.module.forward
-            recording.run = rewrite.capture_cuda_graph(run, recording.graph, tensors)
-            recording.on_cuda_graph = True
+                recording.run, recording.compiled, recording.may_launch = run, True, True
+        if self.cuda_graph and recording.may_launch:
+            recording.launch, recording.may_launch = None, False
+            gpus = {p.device for p in recording.parameters if p.is_cuda}
+            if len(gpus) == 1 and can_capture(
+                recording.run, recording.graph, [*tensors, *recording.graph.captured]
+            ):
+                recording.launch = Launch(recording.run, tensors, *gpus)
 
     def _give_up(self, reason: str) -> None:
         self.trace = False

@@ -9,7 +9,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from ppdeep import infer
+from ppdeep import cuda, infer
 from ppdeep.bits import flip
 from ppdeep.distributions import Bits
 from ppdeep.distributions.autoregressive import BitsMixture
@@ -199,6 +199,8 @@ class Beliefs(Directed):
         )
         with self._running(seed):
             rows, parts = self._rows([table]), []
-            for chosen in blocks(np.arange(len(rows)), max(1, 2**19 // (count * self._width()))):
+            for chosen in blocks(
+                np.arange(len(rows)), max(1, cuda.room(2**19, self.device) // (count * self._width()))
+            ):
                 parts.append(self._gibbs(rows.take(chosen)[0], count, num_sweeps))
         return [table.unlabelled(torch.cat(layer, 1)) for layer in zip(*parts, strict=True)]

@@ -11,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ppdeep import infer
+from ppdeep import cuda, infer
 from ppdeep.distributions import DeepDensity, supports
 from ppdeep.distributions.boltzmann.annealing import log_mean
 from ppdeep.distributions.deep_density import encode
@@ -187,7 +187,7 @@ class DDM(Unsupervised):
     def _by_block(self, x: Any, answer: Any, seed: int | None = None, copies: int = 1) -> tuple[Any, Tensor]:
         table = self._table(x)
         with self._running(seed):
-            size = max(256 // copies, _BLOCK_CELLS // (self.dim * copies), 1)
+            size = max(256 // copies, cuda.room(_BLOCK_CELLS, self.device) // (self.dim * copies), 1)
             return table, by_block(self._rows([table]), partial(answer, self()), size)
 
     def log_density(self, x: Any, *, num_samples: int = 8, seed: int | None = None) -> LogDensity:
@@ -221,7 +221,7 @@ class DDM(Unsupervised):
         """New rows, held as the training data was."""
         (count,) = sizes(num_samples, "num_samples")
         with self._running(seed):
-            fn, size = self(torch.float64), max(256, _BLOCK_CELLS // self.dim)
+            fn, size = self(torch.float64), max(256, cuda.room(_BLOCK_CELLS, self.device) // self.dim)
             drawn = [
                 self.likelihood.settle(fn.sample((len(block),))) for block in blocks(np.arange(count), size)
             ]

@@ -11,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ppdeep import data, infer
+from ppdeep import cuda, data, infer
 from ppdeep.distributions import Cells
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import draw
@@ -196,7 +196,7 @@ class DeepGP(Estimator):
                 return frozen._components(rows.take(block), count)
 
         quantile_draws = 0 if self.likelihood.has_closed_form else 2048 * self.likelihood.dim
-        block = max(1, _BLOCK_CELLS // max(count * self._width(), quantile_draws))
+        block = max(1, cuda.room(_BLOCK_CELLS, self.device) // max(count * self._width(), quantile_draws))
         return Prediction(
             components, block, table, self.formats[1] if self.formats else data.Format(), frozen.likelihood
         )

@@ -12,7 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ppdeep import data, files, infer, products, recipes
+from ppdeep import cuda, data, files, infer, products, recipes
 from ppdeep.infer.batches import Batch, Loader, Rows
 from ppdeep.infer.loop import check_settings
 from ppdeep.models.job import Job
@@ -20,7 +20,7 @@ from ppdeep.nn.likelihood import Columns, Likelihood, Summary
 from ppdeep.nn.mlp import Dense
 from ppdeep.nn.sites import qualified
 from ppdeep.parts import Part
-from ppdeep.runtime import forked, isolated, seeded, unused_seed, unvalidated
+from ppdeep.runtime import LOCK, forked, isolated, seeded, unused_seed, unvalidated
 
 _CHUNK_CELLS = 2**18
 _SAMPLE_CELLS = 2**21
@@ -84,7 +84,13 @@ class Estimator(Part):
 
     @contextmanager
     def _running(self, seed: int | None) -> Iterator[None]:
-        with isolated(self, training=False), unvalidated(), torch.no_grad(), seeded(seed):
+        with (
+            isolated(self, training=False),
+            unvalidated(),
+            torch.no_grad(),
+            seeded(seed),
+            cuda.full_precision(self.device),
+        ):
             yield
 
     def remake(self, **changes: Any) -> None:
@@ -214,8 +220,9 @@ class Estimator(Part):
         options = {key: value for key, value in options.items() if value is not None or key == "patience"}
         check_settings(**options)
         seed = unused_seed() if seed is None else seed
+        with LOCK:
+            self.to(device)  # first: a GPU has no generator to seed until it is used
         with isolated(self, training=True), unvalidated(), forked(seed):
-            self.to(device)
             rows, formats = self._batches(arrays)
             if not self.formats:
                 self._start(rows, formats)
@@ -288,5 +295,10 @@ class Estimator(Part):
 
 def _chunks(rows: Rows | Loader) -> Iterator[Batch]:
     if isinstance(rows, Rows):
-        rows = replace(rows, batch_size=max(1, _CHUNK_CELLS // sum(array.shape[1] for array in rows.arrays)))
+        rows = replace(
+            rows,
+            batch_size=max(
+                1, cuda.room(_CHUNK_CELLS, rows.device) // sum(array.shape[1] for array in rows.arrays)
+            ),
+        )
     return rows.batches(False)

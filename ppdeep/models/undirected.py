@@ -8,7 +8,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from ppdeep import infer
+from ppdeep import cuda, infer
 from ppdeep.distributions import Boltzmann
 from ppdeep.distributions.boltzmann import AIS, LogPartition
 from ppdeep.distributions.boltzmann.distribution import SAMPLING_TEMPERATURES
@@ -111,7 +111,7 @@ class Undirected(Latent):
         fn, holes = self._distribution(), self._which(rows, has_holes)
         for holed in np.unique(holes):
             chains = num_chains if holed or len(self.latent_dims) > 1 else 1
-            size = max(1, _CHAIN_CELLS // (chains * max(self.layers.dims)))
+            size = max(1, cuda.room(_CHAIN_CELLS, self.device) // (chains * max(self.layers.dims)))
             for chosen in blocks(np.flatnonzero(holes == holed), size):
                 yield chosen, Posterior(fn, rows.take(chosen)[0])
 

@@ -299,8 +299,9 @@ print(svi.mode, losses[-1] < losses[0] / 2)
 @pytest.mark.parametrize("compile", [False, True])
 def test_cuda_graph_trains_like_the_plain_replay(compile):
     with torch.device("cuda"):
-        _, expected, _ = train(ppdeep.SVI, vae, 200)
-        _, losses, _ = train(ppdeep.SVI, vae, 200, cuda_graph=True, compile=compile)
+        _, expected, _ = train(ppdeep.SVI, vae, 200, cuda_graph=False)
+        svi, losses, _ = train(ppdeep.SVI, vae, 200, compile=compile)
+    assert svi.on_cuda_graph
     assert losses[-60:].mean().item() == pytest.approx(expected[-60:].mean().item(), rel=0.03)
 
 

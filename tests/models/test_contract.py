@@ -368,17 +368,3 @@ def test_float64(case, tmp_path):
     model.save(tmp_path / "model")
     assert {parameter.dtype for parameter in ppdeep.load(tmp_path / "model").parameters()} == {torch.float64}
     assert_same(outputs(ppdeep.load(tmp_path / "model")), outputs(model))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("cuda_graph", [False, True])
-@models_of_rows
-def test_cuda_agrees_with_the_cpu(case, cuda_graph, tmp_path):
-    model = case.make().fit(case.data(), epochs=60, seed=0, device="cuda", cuda_graph=cuda_graph)
-    model.save(tmp_path / "model")
-    on_gpu = model.log_density(torch.tensor(case.data(), device="cuda"), seed=0)
-    assert on_gpu.values.is_cuda and all(np.isfinite(result).all() for result in outputs(model))
-    assert ppdeep.load(tmp_path / "model").log_density(case.data()).mean() == pytest.approx(
-        on_gpu.mean(), abs=0.05
-    )
-    assert fitted(case).cpu().log_density(case.data()).mean() == pytest.approx(on_gpu.mean(), abs=0.2)

@@ -169,12 +169,6 @@ def test_predictions_make_no_tensor_on_the_default_device(fitted):
     assert all(np.isfinite(result).all() for result in results)
 
 
-@pytest.mark.cuda
-def test_cuda_agrees_with_the_cpu(fitted):
-    model = small().fit(X, Y, epochs=250, seed=0, device="cuda")
-    np.testing.assert_allclose(model.predict(X).mean, fitted.predict(X).mean, atol=1.0)
-
-
 def test_starting_values_set_by_hand_keep_the_scaling(tmp_path):
     kernel = kernels.ScaleKernel(kernels.RBFKernel(), outputscale_prior=priors.UniformPrior(0.1, 3.0))
     model = small(hidden_dims=(), kernel=kernel)

@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,14 +51,18 @@ def independent(machine: Machine, means: State) -> Machine:
 
 def _log_weights(chains: Gibbs, betas: np.ndarray) -> Tensor:
     """Lead the chains along ``betas``; returns what each stretch of the way adds to their log weights."""
-    stretches = []
-    for stretch in np.array_split(np.arange(1, len(betas)), min(_STRETCHES, len(betas) - 1)):
-        total = torch.zeros((), dtype=torch.float64, device="cpu")
-        for step in stretch:
-            total = total + float(betas[step] - betas[step - 1]) * chains.log_ratio().double()
-            chains.sweep(beta=float(betas[step]))
-        stretches.append(total)
-    return torch.stack(stretches)
+    total = torch.zeros_like(chains.log_ratio(), dtype=torch.float64)
+
+    def step(beta: Any, rise: Any) -> None:
+        total.add_(rise * chains.log_ratio().double())
+        chains.sweep(beta=beta)
+
+    count, sums = len(betas) - 1, [total.clone()]
+    ends = {stretch[-1] for stretch in np.array_split(np.arange(count), min(_STRETCHES, count))}
+    for position in chains.repeat(step, np.stack([betas[1:], np.diff(betas)], 1).tolist()):
+        if position in ends:
+            sums.append(total.clone())
+    return torch.stack(sums).diff(dim=0)
 
 
 def _from_base(machine: Machine, base: Machine, count: int) -> Gibbs:
@@ -112,7 +117,7 @@ class AIS:
                 begin where the forward ones end, and cannot find a mode that those missed.
         """
         held = [*machine.tensors(), *([] if starts is None else [starts])]
-        settings = f"{self} {[type(units).__name__ for units in machine.units]}"
+        settings = f"{self} {machine.biases[0].device} {[type(units).__name__ for units in machine.units]}"
         key = files.digest(settings, {str(i): t.detach().cpu().contiguous() for i, t in enumerate(held)})
         with LOCK, forked(self.seed):
             if key not in _known:

@@ -1,12 +1,18 @@
 """Block Gibbs sampling of a `Machine`, at any temperature."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from ppdeep import cuda
 from ppdeep.bits import times
 from ppdeep.distributions.boltzmann.machine import Machine, State
+
+_WARM_STEPS = 2  # after these, what the chains hold keeps its shape
+_STEPS_TO_REPAY_CAPTURE = 48
 
 
 class Gibbs:
@@ -58,10 +64,41 @@ class Gibbs:
             )
 
     def sweep(self, count: int = 1, beta: Any = 1.0) -> State:
-        for _ in range(count):
+        def both_sides() -> None:
             self.update(0, beta)
             self.update(1, beta)
+
+        for _ in self.repeat(both_sides, [()] * count):
+            pass
         return self.state
+
+    def repeat(self, step: Callable[..., None], numbers: Sequence[Sequence[float]]) -> Iterator[int]:
+        """Call ``step(*row)`` for each row of numbers, and yield its position afterwards.
+
+        On a GPU a long run replays one CUDA graph, and the numbers come as tensors. So the step may change
+        these chains, and anything else only in place.
+        """
+        like = self.machine.biases[0]
+        replays = like.is_cuda and len(numbers) >= _STEPS_TO_REPAY_CAPTURE and not is_in_torch_dispatch_mode()
+        for position, row in enumerate(numbers[:_WARM_STEPS] if replays else numbers):
+            step(*row)
+            yield position
+        if replays:
+            table = torch.tensor(numbers, dtype=torch.float64, device=like.device)
+            slots = table[0].clone()
+            replay, _ = cuda.capture(lambda: self._in_place(step, *slots), like.device)
+            for position in range(_WARM_STEPS, len(numbers)):
+                slots.copy_(table[position])
+                replay()
+                yield position
+
+    def _in_place(self, step: Callable[..., None], *numbers: Tensor) -> None:
+        """Take the step, and move its results to where the chains were, for the next replay to start from."""
+        stores = self._sent, self._inputs, self.state  # in this order, as a layer is sent in its old state
+        homes = [dict(store) for store in stores]
+        step(*numbers)
+        for store, home in zip(stores, homes, strict=True):
+            store |= {layer: tensor.copy_(store[layer]) for layer, tensor in home.items()}
 
     def log_ratio(self) -> Tensor:
         """log f(s) of the machine less that of the base, for each chain."""

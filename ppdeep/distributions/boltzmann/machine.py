@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ppdeep import cuda
 from ppdeep.bits import times
 from ppdeep.distributions.boltzmann.units import Binary
 
@@ -124,7 +125,7 @@ class Machine:
     def _chunks(self) -> tuple[Tensor, ...]:
         """The small side's state numbers, [n, 1, …] so that they broadcast with the batch."""
         numbers = torch.arange(self.num_states, device=self.biases[0].device)
-        size = max(1, _CHUNK_CELLS // (self.batch_shape.numel() * max(self.sizes)))
+        size = max(1, cuda.room(_CHUNK_CELLS, numbers.device) // (self.batch_shape.numel() * max(self.sizes)))
         return numbers.reshape(-1, *[1] * len(self.batch_shape)).split(size)
 
     def _log_masses(self, index: Tensor) -> Tensor:
