@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pyro.distributions as dist
 import torch
+from scipy.ndimage import gaussian_filter
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 
@@ -26,20 +27,34 @@ def ddm_digits(folder: Path | None) -> None:
     print(f"  {1 - pipeline.score(data['x_test'] / 255, data['y_test']):.2%}", flush=True)
 
 
+def _blurred(x: np.ndarray) -> np.ndarray:
+    images = x.reshape(-1, 16, 16).astype("float32")
+    return gaussian_filter(images, (0, 0.75, 0.75), mode="constant").reshape(len(x), -1)
+
+
+def _with_shifts(x: np.ndarray) -> np.ndarray:
+    """The images, and then all of them moved by a pixel in each of four directions."""
+    padded = np.pad(x.reshape(-1, 16, 16), [(0, 0), (1, 1), (1, 1)])
+    corners = (1, 1), (0, 1), (2, 1), (1, 0), (1, 2)
+    return np.concatenate([padded[:, i : i + 16, j : j + 16].reshape(len(x), -1) for i, j in corners])
+
+
 def gplvm_digits(folder: Path | None) -> None:
-    """USPS's test error: an amortised GP-LVM for each class, Q=10, M=50, without and with fine-tuning"""
+    """USPS's test error: an amortised GP-LVM for each class, M=50, on the pixels and on blurred, shifted copies"""
     data = load(folder, "usps")
-    model = ppdeep.GPLVM(256, 10, 50, likelihood=Gaussian(shared=True), guide="amortized")
-    for epochs in (0, 5):
-        options = {
-            "fit_options": {"epochs": 100},
-            "density_options": {"num_samples": 256},
-            "fine_tune": epochs,
-        }
-        classifier = GenerativeClassifier(model, random_state=0, **options).fit(
-            data["x_train"], data["y_train"]
+    x, y, test = data["x_train"], data["y_train"], data["x_test"]
+    recipes = {  # the data, the latent dimension, and the epochs of fitting and of fine-tuning
+        "blurred and shifted": (_blurred(_with_shifts(x)), np.tile(y, 5), _blurred(test), 12, 50, 2),
+        "pixels": (x, y, test, 10, 100, 0),
+        "pixels, fine-tuned": (x, y, test, 10, 100, 5),
+    }
+    for name, (rows, labels, unseen, size, epochs, tuning) in recipes.items():
+        model = ppdeep.GPLVM(256, size, 50, likelihood=Gaussian(shared=True), guide="amortized")
+        options = {"fit_options": {"epochs": epochs}, "density_options": {"num_samples": 256}}
+        classifier = GenerativeClassifier(model, fine_tune=tuning, random_state=0, **options).fit(
+            rows, labels
         )
-        print(f"  fine_tune={epochs}: {1 - classifier.score(data['x_test'], data['y_test']):.2%}", flush=True)
+        print(f"  {name}: {1 - classifier.score(unseen, data['y_test']):.2%}", flush=True)
 
 
 def _gaussian_bits(train: np.ndarray, valid: np.ndarray, test: np.ndarray) -> float:
@@ -87,8 +102,11 @@ def ddm_cifar(folder: Path | None) -> None:
     train, valid, test = (data[f"x_{part}"].reshape(-1, 3072) for part in ("train", "valid", "test"))
     print(f"  Gaussian: {_gaussian_bits(train, valid, test):.2f} bits a dimension", flush=True)
     model = ppdeep.DDM(3072, 3, dist.Beta(0.5, 3.0), levels=256)
-    model.fit(train, epochs=1, batch_size=200, optimizer=adam(3e-4), seed=0)
-    print(f"  DDM: {model.log_density(test, num_samples=1, seed=0).bits_per_dim(3072):.2f}", flush=True)
+    model.fit(train, validation=valid, epochs=4, batch_size=200, optimizer=adam(5e-4), compile=False, seed=0)
+    print(
+        f"  DDM: {model.log_density(test, num_samples=1, seed=0).bits_per_dim(3072):.2f}; {model.history.records[-1]}",
+        flush=True,
+    )
     _sheet(model, (32, 32, 3), "ddm_cifar")
 
 

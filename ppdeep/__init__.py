@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from ppdeep import diagnostics, distributions, infer, nn
+from ppdeep.diagnostics import compare, diagnose, to_arviz
 from ppdeep.infer import SVI, fit
 from ppdeep.models import (
     DBM,
@@ -37,12 +38,15 @@ __all__ = [
     "LogDensity",
     "Prediction",
     "SigmoidBeliefNet",
+    "compare",
+    "diagnose",
     "diagnostics",
     "distributions",
     "fit",
     "infer",
     "load",
     "nn",
+    "to_arviz",
 ]
 
 

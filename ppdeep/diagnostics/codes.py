@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppdeep.diagnostics.plots import axes
 from ppdeep.distributions import supports
 from ppdeep.distributions.deep_density import encode
 from ppdeep.models import DDM
@@ -33,7 +34,7 @@ class Entropy:
         return float(self.marginals.sum()) - self.dependence + self.log_jacobian
 
 
-def _codes(model: DDM, x: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def codes_of(model: DDM, x: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes on the whole line, and the encoder's log-determinants. Ties are broken as in training."""
     table = model._table(x)
     with model._running(0):
@@ -47,7 +48,7 @@ def entropy(model: DDM, x: Any) -> Entropy:
     """Split the entropy of rows ``x`` by the model's codes. It reads at most 20,000 of them."""
     from scipy.stats import differential_entropy
 
-    codes, log_det = _codes(model, x)
+    codes, log_det = codes_of(model, x)
     count, dim = codes.shape
     if count < max(10, dim + 2):
         raise ValueError(f"The entropy of {dim} columns needs at least {max(10, dim + 2)} rows.")
@@ -64,13 +65,11 @@ def entropy(model: DDM, x: Any) -> Entropy:
 
 def plot_marginals(model: DDM, x: Any, *, ax: Any = None) -> Any:
     """Plot the quantiles of each unit's codes against the marginal's, on the whole line; returns the axes."""
-    import matplotlib.pyplot as plt
-
-    codes, shares = _codes(model, x)[0].numpy(), np.linspace(0.01, 0.99, 99)
+    codes, shares = codes_of(model, x)[0].numpy(), np.linspace(0.01, 0.99, 99)
     with model._running(0):
         drawn = model().free.sample((max(2000, 2**20 // model.dim),)).double().cpu().numpy()
     target, found = np.quantile(drawn, shares, axis=0), np.quantile(codes, shares, axis=0)
-    ax = ax or plt.subplots(figsize=(4.5, 4.5), layout="constrained")[1]
+    ax = axes(ax, (4.5, 4.5))
     lines = ax.plot(target, found, color="tab:blue", linewidth=1, alpha=max(0.03, model.dim**-0.5))
     lines[0].set_label("a unit")
     ax.axline((target.mean(),) * 2, slope=1, color="black", linestyle="--", label="the target")

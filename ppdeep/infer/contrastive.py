@@ -54,13 +54,13 @@ class _Step(Messenger):
     """One call of a loss: swaps the Boltzmann sites, and advances each one's chains once."""
 
     def __init__(self, loss: "ContrastiveDivergence") -> None:
-        self.loss = loss
+        self.loss, self.has_swapped = loss, False
         self.visible: dict[str, Tensor] = {}
         self.surrogates: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Site) -> None:
         if isinstance(msg["fn"], Boltzmann) and msg["fn"].log_z is None:
-            msg["fn"] = _Contrasted(msg["fn"], msg["name"], self)
+            msg["fn"], self.has_swapped = _Contrasted(msg["fn"], msg["name"], self), True
 
     def log_z(self, name: str, fn: Boltzmann, value: Tensor) -> Tensor:
         if fn.machine.batch_shape and not isinstance(self.loss.bound, ELBO):
@@ -103,7 +103,10 @@ class ContrastiveDivergence(nn.Module):
             )
 
     def forward(self, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self.bound(_Step(self)(model), guide, *args, **kwargs)
+        loss = self.bound((step := _Step(self))(model), guide, *args, **kwargs)
+        if not step.has_swapped:
+            raise ValueError(f"{type(self).__name__} found no Boltzmann site in this program. Use ELBO.")
+        return loss
 
     def negative_phase(self, name: str, fn: Boltzmann, value: Tensor) -> tuple[Tensor, Tensor]:
         """log f of each chain, with its gradient, and the chains' lowest layer."""

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ppdeep.infer.batches import Rows
+
 
 @dataclass
 class History:
@@ -16,6 +18,8 @@ class History:
     records: list[dict[str, float]] = field(default_factory=list)
     best_epoch: int | None = None  # the epoch whose state was kept, where validation chose it
     stopped: str = ""  # "epochs", "max_time", "converged", "diverged" or "interrupted"
+    data: str = ""  # a fingerprint of the rows that a family's last fit was given
+    held_out: float = 0.0  # the share of them that it did not train on
 
     def __len__(self) -> int:
         return len(self.records)
@@ -27,6 +31,12 @@ class History:
 
     def __repr__(self) -> str:
         return f"History({len(self)} epochs, best_epoch={self.best_epoch}, stopped={self.stopped!r})"
+
+    def training_rows(self, rows: Rows) -> Rows | None:
+        """Those of these rows that the last fit trained on, if they are the data that it was given."""
+        if not rows.matches(self.data):
+            return None
+        return rows.split(self.held_out)[0] if self.held_out else rows
 
     def to_frame(self) -> Any:
         import pandas as pd

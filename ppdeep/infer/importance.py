@@ -12,7 +12,7 @@ from torch import Tensor
 from ppdeep import cuda
 from ppdeep.infer.batches import as_rows
 from ppdeep.infer.particles import Particles, draw, varies_by_particle
-from ppdeep.infer.proposal import RowProposal, defended, rerun
+from ppdeep.infer.proposal import RowProposal, defended, empty_rows, rerun
 from ppdeep.runtime import unvalidated
 
 _CELLS = 2**22  # rows x particles x width in one chunk: small enough to stay in a CPU's last cache
@@ -82,7 +82,7 @@ def importance_sample(
                     defended, model, guide, batch, from_prior / num_samples, source == 1
                 )
                 if refine:
-                    propose = RowProposal(model, guide, batch, _empty_rows(batch)).sample
+                    propose = RowProposal(model, guide, batch, empty_rows(batch)).sample
                 for count in counts:
                     particles, log_weight = propose(count)
                     share, shares = tally.add(block, log_weight.double())
@@ -93,10 +93,6 @@ def importance_sample(
                             block, share, draw_of(_resample(model, particles, batch, shares, num_draws))
                         )
     return tally.result(num_samples)
-
-
-def _empty_rows(batch: tuple[Tensor, ...]) -> Tensor:
-    return batch[-1].isnan().reshape(len(batch[-1]), -1).all(1)
 
 
 def _resample(model: Callable, particles: Particles, batch: tuple, shares: Tensor, count: int) -> Particles:

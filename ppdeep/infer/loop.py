@@ -348,9 +348,21 @@ class _Run:
             )
         if argument := recipes.difference(tree.get("recipe"), self.state.header().get("recipe")):
             raise ValueError(f"{path} is a checkpoint of another model: they differ in {argument}.")
-        self.state.load(run["training"], path)
-        self.kept, self.plateau = tree["weights"], Plateau(**run["plateau"])
-        vars(self).update(run["counters"])
-        vars(self.history).update(tree["history"])
-        self.started -= run["seconds"]
-        set_random_state(run["random"])
+        try:
+            ours, theirs = (
+                {name: t.shape for name, t in kept.items()} for kept in (self.kept, tree["weights"])
+            )
+            plateau, history = Plateau(**run["plateau"]), History(**tree["history"])
+            counters = [int(run["counters"][key]) for key in ("epoch", "step", "first_epoch")]
+            unscored, seconds = list(map(float, run["counters"]["unscored"])), float(run["seconds"])
+            set_random_state(run["random"])
+            self.state.load(run["training"], path)
+            if ours != theirs:
+                raise KeyError("weights")
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+            self.state.restore(self.kept)
+            raise ValueError(f"{path} has been altered: {error!r:.200}. Use another path.") from error
+        self.kept, self.plateau, self.unscored = tree["weights"], plateau, unscored
+        self.epoch, self.step, self.first_epoch = counters
+        vars(self.history).update(vars(history))
+        self.started -= seconds

@@ -5,7 +5,7 @@ sites get a particle dimension, just left of that plate. So a row's particles sh
 as an importance-weighted bound needs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -119,8 +119,10 @@ class Particles:
             raise ValueError("Weighing row by row needs the observed site inside pyro.plate('rows', ...).")
         if len({site["fn"].batch_shape[row_dim(site)] for site in local}) > 1:
             raise ValueError("Weighing row by row needs all plates named 'rows' to hold the same rows.")
-        joint = any(s["infer"].get("is_auxiliary") and row_dim(s) is None for s in self.guide.values())
-        if joint and any(row_dim(site) is not None and is_point(site["fn"]) for site in self.guide.values()):
+        hidden = {row_dim(site) is None for site in self.guide.values() if site["infer"].get("is_auxiliary")}
+        if hidden == {True} and any(
+            row_dim(s) is not None and is_point(s["fn"]) for s in self.guide.values()
+        ):
             raise ValueError(
                 "This guide draws all rows jointly, so they cannot be weighed apart. Try AutoNormal."
             )
@@ -141,9 +143,9 @@ class Particles:
 
     def shares_draws(self) -> bool:
         """Whether a random global value ties the particles together."""
-        sites = [site for site in self.model.values() if not site["is_observed"] and row_dim(site) is None]
-        fixed = {name for name, site in self.guide.items() if is_point(site["fn"])}
-        return any(not (mark_of(site["value"]) or site["name"] in fixed) for site in sites)
+        # The guide's sites go last: an autoguide's points follow from a random site that the model lacks.
+        sites = [s for s in (self.model | self.guide).values() if not s["is_observed"] and row_dim(s) is None]
+        return any(not (mark_of(site["value"]) or is_point(site["fn"])) for site in sites)
 
 
 def draw(
@@ -179,3 +181,17 @@ def draw(
         if row_dim(site) is None and site["fn"].batch_shape[: -declared or None].numel() > 1:
             raise ValueError(f"Site '{name}' varies with the rows' particles: put it in the plate 'rows'.")
     return particles
+
+
+@torch.enable_grad()
+def generative_parameters(
+    model: Callable, guide: Callable, batch: tuple, among: Iterable[Tensor]
+) -> list[Tensor]:
+    """The trainable tensors that the model's density depends on, once its sites are given."""
+    candidates = [tensor for tensor in among if tensor.requires_grad]
+    particles = draw(model, torch.no_grad()(guide), batch, {}, None)
+    log_joint: Any = sum(log_prob_of(site).sum() for site in particles.model.values())
+    if not log_joint.requires_grad:
+        return []
+    gradients = torch.autograd.grad(log_joint, candidates, allow_unused=True)
+    return [tensor for tensor, gradient in zip(candidates, gradients, strict=True) if gradient is not None]

@@ -69,11 +69,11 @@ class _Penalised(TorchDistribution):
 
 class _Swap(Messenger):
     def __init__(self, loss: "DensityPenalties") -> None:
-        self.loss = loss
+        self.loss, self.has_swapped = loss, False
 
     def _pyro_sample(self, msg: Site) -> None:
         if isinstance(msg["fn"], DeepDensity) and msg["is_observed"]:
-            msg["fn"] = _Penalised(msg["fn"], self.loss)
+            msg["fn"], self.has_swapped = _Penalised(msg["fn"], self.loss), True
 
 
 class DensityPenalties(nn.Module):
@@ -113,7 +113,9 @@ class DensityPenalties(nn.Module):
         self.register_buffer("sums", torch.zeros(1 + len(TERMS), dtype=torch.float64, device="cpu"))
 
     def forward(self, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
-        loss = self.bound(_Swap(self)(model), guide, *args, **kwargs)
+        loss = self.bound((swap := _Swap(self))(model), guide, *args, **kwargs)
+        if not swap.has_swapped:
+            raise ValueError("DensityPenalties found no observed DeepDensity site in this program. Use ELBO.")
         if torch.is_grad_enabled():
             self.steps.add_(1)
         return loss

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
+from ppdeep import cuda
 from ppdeep.distributions import supports
 from ppdeep.infer.particles import (
     Particles,
@@ -113,7 +116,8 @@ class RowProposal:
             self.loc.new_tensor(_WIDTHS)[:, None, None, None] * torch.minimum(*variances).sqrt().diag_embed()
         )
         # A component stuck far from the mass gets few draws; those near it share the rest evenly.
-        self.log_shares = (self._fit() / 4).log_softmax(0)  # [C, N]
+        self.bounds = self._fit()
+        self.log_shares = (self.bounds / 4).log_softmax(0)  # [C, N]
 
     def _fit(self) -> Tensor:
         """Match, and take back each step that lowered a component's bound. Returns the bounds [C, N]."""
@@ -194,7 +198,7 @@ class RowProposal:
     def _split(self, points: Tensor) -> dict[str, Tensor]:
         pieces = points.to(self.dtype).split([shape.numel() for shape in self.shapes.values()], -1)
         return {
-            name: piece.reshape(points.shape[:2] + shape)
+            name: piece.reshape(points.shape[:-1] + shape)
             for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
         }
 
@@ -204,3 +208,35 @@ class RowProposal:
     def _flatten(self, particles: Particles) -> Tensor:
         free = [to.inv(particles.model[name]["value"]) for name, to in self.maps.items()]
         return torch.cat([value.reshape(*value.shape[:2], -1) for value in free], -1).double()
+
+
+class _Fitted(Messenger):
+    """Replace a guide's local sites by one draw from a mixture of Gaussians for each row."""
+
+    def __init__(self, proposals: list[RowProposal]) -> None:
+        loc, root, bounds = (
+            torch.cat([getattr(p, key) for p in proposals], 1) for key in ("loc", "root", "bounds")
+        )
+        components = dist.MultivariateNormal(loc.movedim(0, 1), scale_tril=root.movedim(0, 1))
+        self.mixture = dist.MixtureSameFamily(dist.Categorical(logits=bounds.T), components)
+        self.layout, self.free = proposals[0], {}  # type: ignore[var-annotated]
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if (onto := self.layout.maps.get(msg["name"])) is not None:
+            if not self.free:
+                points = pyro.sample("fitted_rows", self.mixture, infer={"is_auxiliary": True})
+                self.free, self.rows = self.layout._split(points), points.shape[:-1]
+            value = onto(free := self.free.pop(msg["name"]))
+            jacobian = onto.log_abs_det_jacobian(free, value).reshape(*self.rows, -1).sum(-1)
+            msg["fn"] = dist.Delta(value, -jacobian, value.dim() - len(self.rows))
+
+
+def fitted_guide(model: Callable, guide: Callable, batch: tuple, width: int) -> Callable:
+    """A guide for exactly these rows: the Gaussians of their `RowProposal`s, weighed by their bounds."""
+    size = max(1, cuda.room(2**22, batch[0].device) // (width * _SCOUTS))
+    blocks = zip(*(part.split(size) for part in batch), strict=True)
+    return _Fitted([RowProposal(model, guide, block, empty_rows(block)) for block in blocks])(guide)
+
+
+def empty_rows(batch: tuple[Tensor, ...]) -> Tensor:
+    return batch[-1].isnan().reshape(len(batch[-1]), -1).all(1)

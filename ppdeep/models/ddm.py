@@ -212,20 +212,27 @@ class DDM(Unsupervised):
         return LogDensity(values, stderr, "lower_bound", ess)
 
     def transform(self, x: Any, *, unconstrained: bool = False, seed: int | None = None) -> Any:
-        """The codes z, [N, D]. With ``unconstrained``, carried to the whole line: for a Beta, their logits."""
-        table, codes = self._by_block(x, lambda fn, x: encode(fn.layers, x)[0])
-        codes = codes if unconstrained else supports.onto(self.marginal.scalar().support)(codes)
+        """The codes z, [N, D]. With ``unconstrained``, carried to the whole line: for a Beta, their logits.
+
+        Nothing is drawn; ``seed`` is there so that all families take the same call.
+        """
+        table, codes = self._by_block(x, lambda _, x: self._codes(x, unconstrained))
         return table.wrap(codes, [f"z1_{k}" for k in range(self.dim)])
+
+    def _codes(self, x: Tensor, unconstrained: bool = False) -> Tensor:
+        codes = encode(self().layers, x)[0]
+        return codes if unconstrained else supports.onto(self.marginal.scalar().support)(codes)
 
     def sample(self, num_samples: int = 1, *, seed: int | None = None) -> Any:
         """New rows, held as the training data was."""
-        (count,) = sizes(num_samples, "num_samples")
         with self._running(seed):
-            fn, size = self(torch.float64), max(256, cuda.room(_BLOCK_CELLS, self.device) // self.dim)
-            drawn = [
-                self.likelihood.settle(fn.sample((len(block),))) for block in blocks(np.arange(count), size)
-            ]
-        return self._as_data(torch.cat(drawn))
+            return self._as_data(self._drawn(*sizes(num_samples, "num_samples")))
+
+    def _drawn(self, count: int) -> Tensor:
+        fn, size = self(torch.float64), max(256, cuda.room(_BLOCK_CELLS, self.device) // self.dim)
+        return torch.cat(
+            [self.likelihood.settle(fn.sample((len(b),))) for b in blocks(np.arange(count), size)]
+        )
 
 
 def _whitening(x: Tensor) -> Tensor:

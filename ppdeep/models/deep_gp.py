@@ -10,15 +10,18 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
 from ppdeep import cuda, data, infer
 from ppdeep.distributions import Cells
+from ppdeep.infer.automatic import as_factory
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import draw
 from ppdeep.models.density import LogDensity
-from ppdeep.models.estimator import Estimator
+from ppdeep.models.guided import Guided
 from ppdeep.models.prediction import Prediction
 from ppdeep.nn import LIKELIHOODS, MLP, Conditional, DiagonalGuide, Gaussian, GPLayer, Likelihood, sites
+from ppdeep.nn.continuous import Unobserved
 from ppdeep.nn.likelihood import Inputs, Summary
 from ppdeep.nn.pca import principal_axes
 from ppdeep.parts import choose, sizes
@@ -27,7 +30,7 @@ MOST_JOINT_ROWS = 4096
 _BLOCK_CELLS = 2**21
 
 
-class DeepGP(Estimator):
+class DeepGP(Guided):
     """GP layers from inputs to targets::
 
         h_L = f_L([x, z])      h_l = f_l(h_{l+1})      y ~ p(y | f_1(h_2))
@@ -39,8 +42,10 @@ class DeepGP(Estimator):
         input_dim, output_dim: columns of ``x`` and of ``y``. All outputs share the hidden layers.
         hidden_dims: the hidden widths, from the input on; ``()`` is a plain sparse GP.
         kernel: as for `GPLayer`, for every layer. It sees standardised inputs.
-        likelihood: ``"gaussian"``, ``"bernoulli"``, ``"categorical"``, or any other shared likelihood.
-        guide: for the inducing values, as for `GPLayer`; or a pair, for the hidden layers and for the last.
+        likelihood: ``"gaussian"``, ``"bernoulli"``, ``"categorical"``, or any other shared likelihood. With
+            ``None`` nothing is observed, and `model` returns f(x) for your own program to use.
+        guide: for the inducing values, as for `GPLayer`; a pair, for the hidden layers and for the last; or a
+            factory such as ``pyro.infer.autoguide.AutoNormal``, which takes all global sites.
         latent_inputs: how many to add. With any, the default loss is importance-weighted.
 
     Example:
@@ -50,6 +55,8 @@ class DeepGP(Estimator):
         torch.Size([2, 50])
     """
 
+    _automates_rows = False
+
     def __init__(
         self,
         input_dim: int,
@@ -57,8 +64,8 @@ class DeepGP(Estimator):
         hidden_dims: int | Sequence[int] | None = None,
         num_inducing: int = 128,
         kernel: Any = "rbf",
-        likelihood: str | Likelihood = "gaussian",
-        guide: str | Sequence[str] = ("shared", "natural"),
+        likelihood: str | Likelihood | None = "gaussian",
+        guide: Any = ("shared", "natural"),
         *,
         latent_inputs: int = 0,
         shared_kernel: bool = True,
@@ -71,10 +78,15 @@ class DeepGP(Estimator):
             min(width, 16) if hidden_dims is None else hidden_dims, "hidden_dims", may_be_empty=True
         )
         self.latent_inputs, self.num_inducing = latent_inputs, num_inducing
-        inner, last = (guide, guide) if isinstance(guide, str) else guide
+        own = "diagonal" if as_factory(guide) else guide
+        inner, last = own if isinstance(own, tuple | list) and len(own) == 2 else (own, own)
         with self._building():
             # Targets on a grid are no reason for more noise here: the inputs may well decide the grid point.
-            given = Gaussian(noise=0.1, min_noise=1e-3) if likelihood == "gaussian" else likelihood
+            given = (
+                Gaussian(noise=0.1, min_noise=1e-3)
+                if likelihood == "gaussian"
+                else likelihood or Unobserved()
+            )
             self.inputs, self.likelihood = Inputs(), choose(given, LIKELIHOODS, Likelihood, "likelihood")
             self.inputs.build(input_dim)
             self.likelihood.build(output_dim)
@@ -96,12 +108,16 @@ class DeepGP(Estimator):
                 )
                 self.encoder[1].build(64, latent_inputs, is_top=True)
         self.arguments["hidden_dims"] = self.hidden_dims
+        self._automate(guide, None)
 
     def model(self, x: Tensor, y: Tensor | None = None, *, num_data: int | None = None) -> Tensor:
         """The generative program. Without ``y`` it draws one."""
         x, y = self._shaped(x, y)
         sites.register(self.name, likelihood=self.likelihood)
-        with self._last_layer(x, num_data) as (f, h):
+        with self.likelihood.sampled(self.name), self._last_layer(x, num_data) as (f, h):
+            if isinstance(self.likelihood, Unobserved):
+                value = self.likelihood(f(h)).mean.to(self.likelihood.blank)
+                return pyro.deterministic(self._site("f"), value, event_dim=1)
             return pyro.sample(self._site("obs"), f.observed(h, self.likelihood), obs=y)
 
     @contextmanager
@@ -116,19 +132,24 @@ class DeepGP(Estimator):
                 h = f(h)
             yield last, h
 
-    def guide(self, x: Tensor, y: Tensor | None = None, *, num_data: int | None = None) -> None:
+    def _guide(self, x: Tensor, y: Tensor | None = None, *, num_data: int | None = None) -> None:
         """Gaussian inducing values, and an encoder for the latent inputs. Each row's GP noise keeps its prior."""
         x, y = self._shaped(x, y)
         sites.register(self.name, encoder=self.encoder)
-        hidden = [layer.guide(integrate=True) for layer in self.layers[:-1]]
-        last = self.layers[-1].guide(integrate={"elbo", "density", *self.likelihood.integrates})
+        # What a user's program does with f need not go row by row, as integrating u out requires.
+        observed = not isinstance(self.likelihood, Unobserved)
+        closed = self.likelihood.integrates if observed else ()
+        purposes: set[Any] = {"elbo", "density"} if observed else {"density"}
+        hidden = [layer.guide(purposes) for layer in self.layers[:-1]]
+        last = self.layers[-1].guide({*purposes, *closed})
+        self.likelihood.guide(self.name)
         with sites.rows(self.name, len(x), num_data, self.device):
             if self.latent_inputs:
                 known = None if y is None else _joined(self.inputs.features(x), self.likelihood.features(y))
                 pyro.sample(self._site("z1"), self._latent_prior() if known is None else self.encoder(known))
             for f in hidden:
                 f.noise()
-            last.noise(self.likelihood.integrates)
+            last.noise(closed)
 
     def _latent_prior(self) -> Any:
         zeros = self.likelihood.blank.new_zeros(self.latent_inputs)
@@ -136,6 +157,10 @@ class DeepGP(Estimator):
 
     def _shaped(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """One column may come as [N] or [N, 1]; anything else that would broadcast is refused."""
+        if y is not None and isinstance(self.likelihood, Unobserved):
+            raise ValueError(
+                "With likelihood=None there is no y. Train the program that uses f, by ppdeep.fit."
+            )
         shaped = [None if value is None else value.reshape(len(value), -1) for value in (x, y)]
         for value, (label, columns) in zip(shaped, self._columns().items(), strict=True):
             if value is not None and value.shape != (len(x), columns.dim):
@@ -202,22 +227,22 @@ class DeepGP(Estimator):
         )
 
     def _components(self, batch: tuple[Tensor, ...], count: int) -> Cells:
-        moments = []
+        moments, sampled = [], []
 
         def model(x: Tensor) -> None:
-            with self._last_layer(x, None) as (f, h):
-                moments.append(
-                    [moment.expand(each, len(x), self.likelihood.num_outputs) for moment in f.moments(h)]
-                )
+            with self.likelihood.sampled(self.name) as values, self._last_layer(x, None) as (f, h):
+                moments.append([m.expand(each, len(x), self.likelihood.num_outputs) for m in f.moments(h)])
+                sampled.append(values)
 
-        # Sampled hyper-parameters are drawn afresh for each component.
-        each = 1 if any(layer.hyperpriors.log_scales for layer in self.layers) else count
+        each = 1 if self._draws_globals() else count  # then each component needs a draw of its own
         for _ in range(count // each):
             draw(model, self.guide, batch, {}, each, purpose="density")
         mean, variance = map(torch.cat, zip(*moments, strict=True))
-        if self.likelihood.has_closed_form:
-            return self.likelihood.integrated(mean, variance, "density")
-        return self.likelihood(torch.normal(mean, variance.sqrt()))
+        stacked = {key: torch.stack([values[key] for values in sampled])[:, None] for key in sampled[0]}
+        with _reparametrize_module(self.likelihood, stacked):
+            if self.likelihood.has_closed_form:
+                return self.likelihood.integrated(mean, variance, "density")
+            return self.likelihood(torch.normal(mean, variance.sqrt()))
 
     def sample_functions(self, x: Any, num_samples: int = 1, *, seed: int | None = None) -> Any:
         """Coherent draws of the whole function at up to 4096 rows, without the likelihood's noise.
@@ -235,8 +260,9 @@ class DeepGP(Estimator):
             inputs = self.inputs.features(*self._rows([table]).take(slice(None)))
             for _ in range(sizes(num_samples, "num_samples")[0]):
                 h = _joined(inputs, inputs.new_empty(self.latent_inputs).normal_())
-                for layer in self.layers:
-                    h = layer.guide().draw_jointly(h)
+                with self._automatic_sites(False):
+                    for layer in self.layers:
+                        h = layer.guide().draw_jointly(h)
                 draws.append(self.likelihood.statistic(self.likelihood(h)))
         return table.unlabelled(torch.stack(draws).squeeze(2))
 
@@ -244,8 +270,12 @@ class DeepGP(Estimator):
         """Each layer's 1 / lengthscale², from the input on, for standardised inputs."""
         return [layer.relevances() for layer in self.layers]
 
+    def _draws_globals(self) -> bool:
+        hyperpriors = any(layer.hyperpriors.log_scales for layer in self.layers)
+        return hyperpriors or self.likelihood.is_random or self.automatic is not None
+
     def _is_closed_form(self) -> bool:
-        random = self.hidden_dims or self.latent_inputs or self.layers[0].hyperpriors.log_scales
+        random = self.hidden_dims or self.latent_inputs or self._draws_globals()
         return not random and self.likelihood.has_closed_form
 
     def _columns(self) -> dict[str, Any]:

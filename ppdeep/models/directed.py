@@ -1,7 +1,6 @@
 """Densities, imputations, embeddings and samples, for any family that draws each row from its own latents."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,8 @@ class Directed(Latent):
         """One layer's values in a run of the model."""
         raise NotImplementedError
 
-    def _stand_in(self) -> Callable | None:
-        """A rough guide for unseen rows, if `guide` knows its training rows only."""
-        return None
+    def _knows(self, x: Tensor) -> Tensor:
+        return super()._knows(x) & (self._stand_in() is None)
 
     def _score(self, num_samples: int, *batch: Tensor) -> Tensor:
         options: dict[str, Any] = {"num_samples": num_samples, "width": self._width()}

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ppdeep import infer
+from ppdeep.infer.automatic import as_factory
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import Particles
 from ppdeep.models.directed import Directed
+from ppdeep.models.guided import Guided
 from ppdeep.nn import LIKELIHOODS, MLP, GPLayer, Guide, Likelihood, sites
 from ppdeep.nn.guides import GUIDES
 from ppdeep.nn.likelihood import Summary
@@ -27,7 +29,7 @@ from ppdeep.products import linear
 from ppdeep.runtime import mode
 
 
-class DLGM(Directed):
+class DLGM(Guided, Directed):
     """Layers of Gaussian noise, each added to a learned function of the layer above::
 
         z_l ~ N(0, I)      h_L = G_L z_L      h_l = T_l(h_{l+1}) + G_l z_l      x ~ p(x | T_0(h_1))
@@ -43,7 +45,8 @@ class DLGM(Directed):
         likelihood: a name in ``ppdeep.nn.LIKELIHOODS``, or a `ppdeep.nn.Likelihood`.
         prior: on the top layer: ``"normal"``, ``"mixture"``, ``"vamp"``, a `ppdeep.nn.Prior`, or any
             continuous Pyro distribution.
-        guide: ``"diagonal"``, ``"rank_one"``, ``"full"``, ``"ladder"``, ``"flow"`` or a `ppdeep.nn.Guide`.
+        guide: ``"diagonal"``, ``"rank_one"``, ``"full"``, ``"ladder"``, ``"flow"``, a `ppdeep.nn.Guide`, or
+            a factory such as ``pyro.infer.autoguide.AutoNormal``, which takes all sites.
         hidden_dims: the hidden widths of the encoder and of T_0, nearest the data first.
         encoder: your module from standardised rows [N, F] to features of any width.
         decoder: your module in place of T_0, from [N, latent_dims[0]] to the likelihood's outputs.
@@ -51,6 +54,7 @@ class DLGM(Directed):
             matrices, which become sites.
         weight_guide: for those sites: ``"point"`` or ``"diagonal"``.
         num_inducing, kernel: for GP transitions, as for `GPLayer`.
+        num_rows: the training rows that an autoguide has parameters for. A fit sets it.
         name: a prefix for sites, the plate and parameters.
 
     Example:
@@ -67,7 +71,7 @@ class DLGM(Directed):
         transition: str = "mlp",
         likelihood: str | Likelihood = "gaussian",
         prior: Any = "normal",
-        guide: str | Guide = "diagonal",
+        guide: Any = "diagonal",
         *,
         hidden_dims: int | Sequence[int] | None = None,
         encoder: nn.Module | None = None,
@@ -76,6 +80,7 @@ class DLGM(Directed):
         weight_guide: str = "point",
         num_inducing: int = 64,
         kernel: Any = "rbf",
+        num_rows: int | None = None,
         name: str = "",
     ) -> None:
         super().__init__(name)
@@ -93,7 +98,10 @@ class DLGM(Directed):
         self.arguments.update(encoder=encoder, decoder=decoder)
         with self._building():
             self.likelihood = choose(likelihood, LIKELIHOODS, Likelihood, "likelihood")
-            self.prior, head = as_prior(prior), choose(guide, GUIDES, Guide, "guide")
+            self.prior = as_prior(prior)
+            head = choose(
+                "diagonal" if as_factory(guide) else guide, GUIDES, Guide, "guide, if no autoguide,"
+            )
             self.likelihood.build(self.dim)
             if self.likelihood.is_open and encoder is not None:
                 raise ValueError("With your own encoder, give the likelihood's num_categories.")
@@ -104,6 +112,7 @@ class DLGM(Directed):
                 None if weight_prior is None else WeightPrior(self.layers, weight_prior, weight_guide)
             )
         self.arguments.update(latent_dims=self.latent_dims, hidden_dims=self.hidden_dims)
+        self._automate(guide, num_rows)
 
     def _build_layers(
         self, transition: str, decoder: nn.Module | None, num_inducing: int, kernel: Any
@@ -141,7 +150,7 @@ class DLGM(Directed):
         count, depth = self._count(x, y, num_data), len(self.latent_dims)
         weights = self.weights.sampled(self._site("weights"), self.layers) if self.weights else nullcontext()
         gps = {level: layer.model() for level, layer in self.layers.gps().items()}
-        with weights, sites.rows(self.name, count, num_data, self.device):
+        with weights, self.likelihood.sampled(self.name), sites.rows(self.name, count, num_data, self.device):
             prior = self.prior(self._top_moments)
             h = self.layers.add_noise(
                 depth, None, self.prior.standardised(pyro.sample(self._site(f"z{depth}"), prior))
@@ -165,8 +174,7 @@ class DLGM(Directed):
             )
         return self.likelihood(output)
 
-    def guide(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor | None:
-        """The recognition program; it returns the top layer's draw. With ``x=None`` it draws global sites only."""
+    def _guide(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor | None:
         sites.register(self.name, encoder=self.encoder, heads=self.heads, weights=self.weights)
         if self.weights or self.heads[0].top_down:
             sites.declare(self.name, self.layers.weights())
@@ -176,6 +184,7 @@ class DLGM(Directed):
         gps = {
             level: gp.guide({"elbo", "density", *closed[level]}) for level, gp in self.layers.gps().items()
         }
+        self.likelihood.guide(self.name)
         if x is None:
             return None
         with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):

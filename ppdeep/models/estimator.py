@@ -1,7 +1,7 @@
 """What all families share: reading data, starting from it, fitting and saving."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -71,6 +71,14 @@ class Estimator(Part):
     def _hold(self, rows: Rows | Loader) -> None:
         """Get ready to train on these rows."""
 
+    def _stand_in(self) -> Callable | None:
+        """A rough guide for unseen rows, if `guide` knows its training rows only."""
+        return None
+
+    def _holds(self, x: Tensor) -> bool:
+        """Whether `guide` itself can answer for these rows."""
+        return True
+
     def _why_complete(self) -> str | None:
         """If the family cannot train with missing cells in x: a sentence that says so, and the way out."""
         return None
@@ -130,6 +138,13 @@ class Estimator(Part):
         if len(lengths := {len(table.values) for table in tables}) > 1:
             raise ValueError(f"{' and '.join(readers)} must have as many rows; got {sorted(lengths)}.")
         return tables
+
+    def _scored_tables(self, arrays: Sequence[Any]) -> list[data.Table]:
+        """Read the arguments of ``log_density``."""
+        return self._tables(arrays)
+
+    def _log_density_of(self, batch: Batch, num_samples: int) -> Tensor:
+        return self.log_density(*batch, num_samples=num_samples).values  # type: ignore[operator]
 
     def _rows(self, tables: Sequence[data.Table]) -> Rows:
         return Rows(tuple(table.values for table in tables), self.device)
@@ -226,9 +241,10 @@ class Estimator(Part):
             rows, formats = self._batches(arrays)
             if not self.formats:
                 self._start(rows, formats)
-            yield Job(rows, *self._split(rows, validation, options), options, seed + 1).mapped(
-                self.likelihood.noised
-            )
+            job = Job(rows, *self._split(rows, validation, options), options, seed + 1)
+            if isinstance(rows, Rows):
+                self.history.data, self.history.held_out = rows.fingerprint(), 1 - len(job.train) / len(rows)
+            yield job.mapped(self.likelihood.noised)
 
     def _run(self, job: Job) -> None:
         """All that ``fit`` does with its data. A family that trains in stages adds them here."""

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from ppdeep import data, infer
 from ppdeep.distributions.integrated import noisy
+from ppdeep.infer.automatic import as_factory
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import Particles
 from ppdeep.models import gplvm_bounds
 from ppdeep.models.directed import Directed
 from ppdeep.models.gplvm_guides import Amortized, FreeForm
-from ppdeep.nn import LIKELIHOODS, Gaussian, GPLayer, Guide, Likelihood, sites
+from ppdeep.models.guided import Guided
+from ppdeep.models.unsupervised import has_holes
+from ppdeep.nn import LIKELIHOODS, Gaussian, GPLayer, Likelihood, sites
 from ppdeep.nn.likelihood import Summary
 from ppdeep.nn.pca import principal_axes, whitening
 from ppdeep.nn.priors import as_prior
@@ -24,7 +27,7 @@ from ppdeep.parts import choose, sizes
 _MOST_ROWS_FOR_FREE_FORM = 2000
 
 
-class DeepGPLVM(Directed):
+class DeepGPLVM(Guided, Directed):
     """GP layers from a latent to the data, with noise between them::
 
         z_L ~ N(0, I)      z_l = f_{l+1}(z_{l+1}) + σ_l ε      x ~ p(x | f_1(z_1))
@@ -42,8 +45,9 @@ class DeepGPLVM(Directed):
             ``"amortized"`` has an encoder and samples through the layers, so it takes minibatches of any
             amount of data; a name or object as for `DLGM` sets its form at the top layer.
             ``"auto"`` is free-form for one layer, at most 2000 rows and a closed form; else amortised.
+            A factory such as ``pyro.infer.autoguide.AutoNormal`` takes the inducing values too.
         inducing_guide: for the inducing values, as for `GPLayer`.
-        num_rows: the size of a free-form or point guide's table. A fit sets it.
+        num_rows: the training rows that a guide has parameters for. A fit sets it.
     """
 
     def __init__(
@@ -54,7 +58,7 @@ class DeepGPLVM(Directed):
         kernel: Any = "rbf",
         likelihood: str | Likelihood = "gaussian",
         prior: Any = "normal",
-        guide: str | Guide = "auto",
+        guide: Any = "auto",
         *,
         inducing_guide: str = "shared",
         num_rows: int | None = None,
@@ -96,13 +100,16 @@ class DeepGPLVM(Directed):
             if guide in ("free_form", "point"):
                 self.latents = FreeForm(num_rows, self.likelihood.num_features, dims, guide == "point")
             else:
-                head = "diagonal" if guide in ("auto", "amortized", "amortised") else guide
+                head = (
+                    "diagonal" if guide in ("auto", "amortized", "amortised") or as_factory(guide) else guide
+                )
                 self.latents = Amortized(self.likelihood.num_features, dims, head)
         self.arguments.update(
             {"latent_dims": self.latent_dims}
             if "latent_dims" in self.arguments
             else {"latent_dim": self.latent_dims[0]}
         )
+        self._automate(guide, num_rows)
 
     def hidden_noise(self, level: int) -> Tensor:
         """σ_l, the scale of the noise in each dimension of layer ``level``."""
@@ -112,7 +119,10 @@ class DeepGPLVM(Directed):
         """The generative program. With ``x=None`` it draws ``num_data`` new rows."""
         sites.register(self.name, likelihood=self.likelihood, prior=self.prior, log_noises=self.log_noises)
         functions, depth = [layer.model() for layer in self.layers], len(self.layers)
-        with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):
+        with (
+            self.likelihood.sampled(self.name),
+            sites.rows(self.name, self._count(x, y, num_data), num_data, self.device),
+        ):
             z = pyro.sample(self._site(f"z{depth}"), self.prior())
             z = self.prior.standardised(z)
             for level in range(depth - 1, 0, -1):
@@ -121,8 +131,7 @@ class DeepGPLVM(Directed):
                 z = pyro.sample(self._site(f"z{level}"), below.to_event(1))
             return pyro.sample(self._site("obs"), functions[0].observed(z, self.likelihood), obs=x)
 
-    def guide(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor | None:
-        """The variational program; it returns the top layer's draw. With ``x=None`` it draws global sites only."""
+    def _guide(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor | None:
         return self._guide_by(self.latents, x, y, num_data=num_data)
 
     def _guide_by(
@@ -131,6 +140,7 @@ class DeepGPLVM(Directed):
         sites.register(self.name, latents=self.latents)
         functions = [self.layers[0].guide({"elbo", "density", *self.likelihood.integrates})]
         functions += [layer.guide({"elbo", "density", *self.latents.integrates}) for layer in self.layers[1:]]
+        self.likelihood.guide(self.name)
         if x is None:
             return None
         with sites.rows(self.name, self._count(x, y, num_data), num_data, self.device):
@@ -145,7 +155,7 @@ class DeepGPLVM(Directed):
         """
         rows = self._rows(self._tables([x]))
         with self._running(seed):
-            if self._stand_in() and not self._which(rows, self._in_table).all():
+            if self._stand_in() and not self._holds(rows.take(slice(None))[0]):
                 raise ValueError("This guide bounds its training rows only. For other rows use log_density.")
             if gplvm_bounds.has_closed_form(self) and isinstance(self.latents, FreeForm):
                 return gplvm_bounds.Bound(
@@ -179,13 +189,20 @@ class DeepGPLVM(Directed):
         return self._generate(len(values), seed, {self._site(f"z{level}"): values.to(self.likelihood.blank)})
 
     def _stand_in(self) -> Callable | None:
-        return partial(self._guide_by, self.latents.nearby) if isinstance(self.latents, FreeForm) else None
+        return (
+            partial(self._guide_by, self.latents.nearby)
+            if isinstance(self.latents, FreeForm)
+            else super()._stand_in()
+        )
+
+    def _holds(self, x: Tensor) -> bool:
+        return bool(self._in_table(x).all()) if isinstance(self.latents, FreeForm) else super()._holds(x)
 
     def _in_table(self, x: Tensor) -> Tensor:
         return self.latents.table.find(self.likelihood.features(x))[1] & (not self.latents.is_empty)
 
     def _knows(self, x: Tensor) -> Tensor:
-        return super()._knows(x) & (self._in_table(x) if isinstance(self.latents, FreeForm) else True)
+        return ~has_holes(x) & self._in_table(x) if isinstance(self.latents, FreeForm) else super()._knows(x)
 
     def _embed(self, x: Tensor, layer: int) -> Tensor:
         return self.latents.means(self, self.likelihood.features(x))[layer - 1]
@@ -233,6 +250,7 @@ class DeepGPLVM(Directed):
                 layer.start_on(scores[:, :size], x, self.likelihood)
 
     def _hold(self, rows: Rows | Loader) -> None:
+        super()._hold(rows)
         if isinstance(self.latents, FreeForm):
             x = torch.cat([x for (x,) in rows.batches(False)])
             self.latents.hold(self.likelihood.features(x))
@@ -268,7 +286,7 @@ class GPLVM(DeepGPLVM):
         kernel: Any = "rbf",
         likelihood: str | Likelihood = "gaussian",
         prior: Any = "normal",
-        guide: str | Guide = "auto",
+        guide: Any = "auto",
         *,
         inducing_guide: str = "shared",
         num_rows: int | None = None,

@@ -29,6 +29,8 @@ class Bound:
         hidden_fit: the same for each hidden layer, summed.
         entropy: of the guide, over the hidden layers.
         kl: KL(q ‖ p) at the top layer. For a point guide it is -log p, and F is no bound.
+
+    A joint autoguide's entropy has no parts, and all of it goes to ``hidden_fit``.
     """
 
     data_fit: float
@@ -43,7 +45,8 @@ class Bound:
 
 def has_closed_form(model: Any) -> bool:
     plain = all(rbf_parameters(layer.kernel) and not layer.hyperpriors.log_scales for layer in model.layers)
-    return plain and model.likelihood.has_closed_form and type(model.prior) is NormalPrior
+    plain = plain and model.likelihood.has_closed_form and not model.likelihood.is_random
+    return plain and type(model.prior) is NormalPrior
 
 
 def _layer_fit(
@@ -148,18 +151,22 @@ def sampled(model: Any, rows: Rows, num_samples: int) -> Bound:
     def add(term: str, values: Tensor, share: float = 1.0) -> None:
         terms[term] += share * float(torch.atleast_2d(values).double().mean(0).sum())
 
-    for batch in replace(rows, batch_size=max(1, 2**21 // (num_samples * model._width()))).batches(False):
+    size = None if model.automatic else max(1, 2**21 // (num_samples * model._width()))
+    # An autoguide takes all rows at once, so its draws come one at a time.
+    count, repeats = (None, num_samples) if model.automatic else (num_samples, 1)
+    for batch in (b for _ in range(repeats) for b in replace(rows, batch_size=size).batches(False)):
         with poutine.block():
-            particles = draw(model.model, model.guide, batch, {}, num_samples, purpose="elbo")
+            particles = draw(model.model, model.guide, batch, {}, count, purpose="elbo")
         add("data_fit", log_prob_of(particles.model[model._site("obs")]))
         for prior, posterior in particles.latent():
             name = posterior["name"]
-            if name == top:
+            if name.removesuffix("_unconstrained") == top:
                 add("kl", divergence(particles, prior, posterior))
-            elif name.startswith(model._site("z")) and prior:
-                add("hidden_fit", log_prob_of(prior))
+            elif name.startswith(model._site("z")):
+                add("hidden_fit", log_prob_of(prior or posterior), bool(prior))
                 add("entropy", -log_prob_of(posterior))
             else:
-                term = "data_fit" if f"{name}_".startswith(model._site("u1_")) else "hidden_fit"
+                lowest = f"{name}_".startswith((model._site("u1_"), model._site("noise_")))
+                term = "data_fit" if lowest else "hidden_fit"
                 add(term, -divergence(particles, prior, posterior), len(batch[0]) / len(rows))
-    return Bound(**terms)
+    return Bound(**{term: total / repeats for term, total in terms.items()})

@@ -10,6 +10,7 @@ from torch import Tensor
 from ppdeep import infer
 from ppdeep.distributions import Bits
 from ppdeep.models.beliefs import Beliefs
+from ppdeep.models.guided import Guided
 from ppdeep.models.rbm import RBM
 from ppdeep.models.undirected import BINARY, visible_units
 from ppdeep.nn import sites
@@ -19,7 +20,7 @@ from ppdeep.parts import sizes
 _SURE = 30.0  # a logit
 
 
-class SigmoidBeliefNet(Beliefs):
+class SigmoidBeliefNet(Beliefs, Guided):
     """Directed layers of bits::
 
         z_L ~ prior      z_l ~ Bernoulli(σ(W_l z_{l+1} + b_l))      x ~ Bernoulli(σ(W_0 z_1 + b_0))
@@ -41,6 +42,7 @@ class SigmoidBeliefNet(Beliefs):
     """
 
     _prior_share = 0.05
+    _guide = Beliefs.guide
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from ppdeep.distributions import Boltzmann
 from ppdeep.distributions.boltzmann import AIS, LogPartition
 from ppdeep.distributions.boltzmann.distribution import SAMPLING_TEMPERATURES
 from ppdeep.distributions.boltzmann.posterior import Posterior
-from ppdeep.infer.batches import Loader, Rows
+from ppdeep.infer.batches import Batch, Loader, Rows
 from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
 from ppdeep.models.unsupervised import BLOCK, Latent, blocks, has_holes
@@ -143,20 +143,29 @@ class Undirected(Latent):
         """New rows: exact if one side is small, else each from its own chain, annealed from the base rates."""
         count, num_temperatures = sizes((num_samples, num_temperatures), "num_samples and num_temperatures")
         with self._running(seed):
-            fn = self._distribution()
-            drawn = [fn.sample((len(block),), num_temperatures) for block in blocks(np.arange(count), BLOCK)]
-        return self._as_data(torch.cat(drawn))
+            return self._as_data(self._drawn(count, num_temperatures))
+
+    def _drawn(self, count: int, num_temperatures: int = SAMPLING_TEMPERATURES) -> Tensor:
+        fn = self._distribution()
+        return torch.cat(
+            [fn.sample((len(block),), num_temperatures) for block in blocks(np.arange(count), BLOCK)]
+        )
 
     def sample_posterior(self, x: Any, num_samples: int = 1, *, seed: int | None = None) -> list[Any]:
         """Draws of each hidden layer given ``x``, from the data up: [num_samples, N, K] each."""
         table, (count,) = self._table(x), sizes(num_samples, "num_samples")
         with self._running(seed):
-            rows = self._rows([table])
-            layers = [self.likelihood.blank.new_empty(count, len(rows), size) for size in self.latent_dims]
-            for chosen, posterior in self._posteriors(rows, count):
-                for layer, drawn in zip(layers, posterior.draws(count)[1:], strict=True):
-                    layer[:, chosen] = drawn
-        return list(map(table.unlabelled, layers))
+            return list(map(table.unlabelled, self._layers_given(table.values, count)))
+
+    def _layers_given(self, x: Any, count: int) -> list[Tensor]:
+        layers = [self.likelihood.blank.new_empty(count, len(x), size) for size in self.latent_dims]
+        for chosen, posterior in self._posteriors(Rows((x,), self.device), count):
+            for layer, drawn in zip(layers, posterior.draws(count)[1:], strict=True):
+                layer[:, chosen] = drawn
+        return layers
+
+    def _log_density_of(self, batch: Batch, num_samples: int) -> Tensor:
+        return self.log_density(*batch).values  # its samples are whole chains, of which few are needed
 
     def _embed(self, x: Tensor, layer: int) -> Tensor:
         return Posterior(self._distribution(), x).means(1)[layer]

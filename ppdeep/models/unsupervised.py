@@ -1,6 +1,6 @@
 """The methods of any model of rows ``x``, and of any that gives each row layers of latents."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -92,6 +92,9 @@ class Unsupervised(Estimator):
 
     def _table(self, x: Any, *, scored: bool = True) -> data.Table:
         return self._tables([x], {"x": self.likelihood.scorable() if scored else self.likelihood})[0]
+
+    def _scored_tables(self, arrays: Sequence[Any]) -> list[data.Table]:
+        return self._tables(arrays, {"x": self.likelihood.scorable()})
 
     def _which(self, rows: Rows, test: Callable[[Tensor], Tensor]) -> np.ndarray:
         return by_block(rows, test).cpu().numpy()

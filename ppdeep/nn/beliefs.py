@@ -26,7 +26,10 @@ class BeliefLayers(nn.Module):
     def __init__(self, dims: Sequence[int], guide: str) -> None:
         super().__init__()
         if guide not in GUIDES:
-            raise ValueError(f"guide must be one of {', '.join(map(repr, GUIDES))}, not {guide!r}.")
+            raise ValueError(
+                f"guide must be one of {', '.join(map(repr, GUIDES))}, not {guide!r}: the latents are bits, "
+                "which neither an autoguide nor a Gaussian guide can draw."
+            )
         self.dims = tuple(dims)
         self.generative: Any = nn.ModuleList(MLP(above, (), below) for below, above in pairwise(dims))
         self.recognition: Any = nn.ModuleList(

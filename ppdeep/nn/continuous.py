@@ -1,16 +1,22 @@
 """Likelihoods for real numbers. They work on standardised columns and answer in the caller's units."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
+from torch.nn.utils.stateless import _reparametrize_module
 
 from ppdeep.distributions import Cells
 from ppdeep.distributions.integrated import Purpose, noisy
 from ppdeep.nn.likelihood import Likelihood, Summary
+from ppdeep.nn.priors import GivenPrior
+from ppdeep.runtime import declare, qualified
 
 _LEAST_NOISE = 1e-3
 
@@ -25,6 +31,8 @@ class Gaussian(Likelihood):
             rounding error δ/√12, so that ties cannot send its density to infinity, and any column 0.001.
         shared: one scale and one noise for all columns, as suits pixels or like measurements;
             or ``"noise"``, for one noise on columns that keep their own scales.
+        noise_prior: a Pyro distribution over positive numbers. The noise above its floor, as a share of the
+            spread, then becomes the site ``noise``, with a log-normal guide.
     """
 
     floor: Tensor
@@ -35,12 +43,14 @@ class Gaussian(Likelihood):
         noise: float = 0.5,
         min_noise: float | None = None,
         shared: bool | Literal["noise"] = False,
+        noise_prior: Any = None,
     ) -> None:
         super().__init__()
         if not noise > 0 or not (min_noise is None or min_noise > 0):
             raise ValueError("noise and min_noise must be positive.")
         self.heteroscedastic, self.start, self.min_noise = heteroscedastic, noise, min_noise
-        self.shared = shared
+        self.shared, self.is_random = shared, noise_prior is not None
+        self.prior = None if noise_prior is None else _positive(noise_prior)
         if type(self) is Gaussian and not heteroscedastic:
             self.integrates = ("elbo", "weighted", "density")
 
@@ -48,6 +58,8 @@ class Gaussian(Likelihood):
         super().build(dim)
         self.num_outputs = dim * (1 + self.heteroscedastic)
         self.log_noise = nn.Parameter(torch.full((1 if self.shared else dim,), math.log(self.start) / 4))
+        if self.is_random:
+            self.log_doubt = nn.Parameter(torch.full_like(self.log_noise, -2.0))
         self.register_buffer("floor", torch.full((dim,), self.min_noise or _LEAST_NOISE))
 
     def adapt(self, summary: Summary) -> None:
@@ -68,6 +80,24 @@ class Gaussian(Likelihood):
         """The standardised noise scale. The factor lets it cross decades at the weights' learning rate."""
         return self.floor + (4 * self.log_noise + shift).exp()
 
+    @contextmanager
+    def sampled(self, name: str) -> Iterator[dict[str, Tensor]]:
+        if self.prior is None:
+            yield {}
+            return
+        noise = pyro.sample(
+            qualified(name, "noise"), dist.Independent(self.prior._given().expand(self.log_noise.shape), 1)
+        )
+        with _reparametrize_module(self, values := {"log_noise": noise.log() / 4}):
+            yield values
+
+    def guide(self, name: str) -> None:
+        if self.is_random:
+            declare(qualified(name, "likelihood"), {"log_noise": self.log_noise, "log_doubt": self.log_doubt})
+            pyro.sample(
+                qualified(name, "noise"), dist.LogNormal(4 * self.log_noise, self.log_doubt.exp()).to_event(1)
+            )
+
     def _standardised(self, loc: Tensor, scale: Tensor) -> Any:
         return dist.Normal(loc, scale)
 
@@ -82,6 +112,24 @@ class Gaussian(Likelihood):
         return Cells(noisy(mean, variance, self.noise(), purpose), mean.dtype, self.center, self.spread)
 
 
+def _positive(prior: Any) -> GivenPrior:
+    is_scalar = (
+        isinstance(prior, torch.distributions.Distribution) and prior.batch_shape + prior.event_shape == ()
+    )
+    if not is_scalar or prior.support.check(torch.tensor([-1e-9, 1e-9, 1e9])).tolist() != [False, True, True]:
+        raise ValueError(
+            "noise_prior must be one distribution over all positive numbers, such as HalfNormal(1.0)."
+        )
+    return GivenPrior(prior)
+
+
+class Unobserved(Likelihood):
+    """The outputs themselves, in the units of the targets that the model started from."""
+
+    def forward(self, output: Tensor) -> Cells:
+        return Cells(dist.Delta(output), output.dtype, self.center, self.spread)
+
+
 class StudentT(Gaussian):
     """Like `Gaussian`, with heavy tails. Each column learns its degrees of freedom, above 1, from ``df``."""
 
@@ -91,8 +139,9 @@ class StudentT(Gaussian):
         heteroscedastic: bool = False,
         noise: float = 0.5,
         min_noise: float | None = None,
+        noise_prior: Any = None,
     ) -> None:
-        super().__init__(heteroscedastic, noise, min_noise)
+        super().__init__(heteroscedastic, noise, min_noise, noise_prior=noise_prior)
         if not df > 1:
             raise ValueError(f"df must be above 1, not {df}.")
         self.start_df = df

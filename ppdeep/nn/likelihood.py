@@ -1,6 +1,7 @@
 """What every likelihood does: check data, adapt to it, and turn a network's outputs into a distribution."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,6 +91,9 @@ class Inputs(Columns):
     def invalid(self, x: Tensor) -> Tensor:
         return ~x.isfinite()
 
+    def feature_names(self, columns: Sequence[Any]) -> list[str]:
+        return list(map(str, columns))
+
 
 class Likelihood(Columns):
     """A distribution for each cell of a row, given a network's outputs [..., num_outputs].
@@ -99,6 +103,7 @@ class Likelihood(Columns):
 
     discrete = False
     classifies = False
+    is_random = False  # whether it has sites of its own
     integrates: tuple[Purpose, ...] = ("density",)  # what `integrated` can serve
 
     @property
@@ -117,12 +122,24 @@ class Likelihood(Columns):
         """The output that fits the training data best without knowing the row."""
         return self.blank.new_zeros(self.num_outputs)
 
+    def discrete_columns(self) -> list[bool]:
+        """For each column, whether it gets a probability mass, and not a density."""
+        return [self.discrete] * self.dim
+
     def scorable(self) -> Columns:
         """What reads rows that are to be scored, if that is stricter than for training."""
         return self
 
     def forward(self, output: Tensor) -> Cells:
         raise NotImplementedError
+
+    @contextmanager
+    def sampled(self, name: str) -> Iterator[dict[str, Tensor]]:
+        """Run the model's side of its own sites. In this block they replace the parameters that it yields."""
+        yield {}
+
+    def guide(self, name: str) -> None:
+        """Run the guide's side of its own sites."""
 
     def rough_output(self, x: Tensor) -> Tensor:
         """A first guess at the outputs for these rows, less `initial_output`."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pyro
 import torch
+from pyro.contrib.autoname.scoping import ScopeMessenger
 from torch import nn
 
 from ppdeep.runtime import declare, qualified
@@ -23,5 +24,10 @@ def register(name: str, **modules: nn.Module | None) -> None:
 def rows(name: str, count: int, num_data: int | None, device: torch.device) -> Iterator[None]:
     """The plate of a batch of ``count`` rows that stands for ``num_data``."""
     scale = 1.0 if num_data is None else num_data / count
-    with pyro.plate(qualified(name, "rows"), count, device=device), pyro.poutine.scale(scale=scale):
+    # A scope renames sites and not plates, though two calls may differ in their number of rows.
+    scopes = [h.prefix for h in pyro.poutine.runtime._PYRO_STACK if isinstance(h, ScopeMessenger)]
+    with (
+        pyro.plate(".".join([*scopes, qualified(name, "rows")]), count, device=device),
+        pyro.poutine.scale(scale=scale),
+    ):
         yield

@@ -178,6 +178,14 @@ class GPLayer(Part):
         pull = gaps.T @ a if a.dim() == 2 else (gaps.T[:, None] @ a).squeeze(1)
         self.posterior.assign(a.mT @ a, pull, a.new_full((self.shape[0], 1), noise**2))
 
+    @torch.no_grad()
+    def follow(self, other: "GPLayer") -> None:
+        """If another layer has another kind of q(u), start narrowly at its mean."""
+        if type(other.posterior) is not type(self.posterior):
+            mean = other.posterior().mean.double()
+            precision = 100 * torch.eye(self.shape[1], dtype=mean.dtype, device=mean.device)
+            self.posterior.assign(precision, 101 * mean, torch.ones_like(mean[:, :1]))
+
     def start_on(self, x: Tensor, data: Tensor, likelihood: Likelihood) -> None:
         """`initialize` a layer with a zero mean, whose outputs go to this likelihood of ``data``."""
         self.process.mean.bias.copy_(likelihood.initial_output())
