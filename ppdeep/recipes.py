@@ -50,6 +50,12 @@ _GPYTORCH: dict[str, Any] = {
     **{name: getattr(constraints, name) for name in ("GreaterThan", "Interval", "LessThan", "Positive")},
 }
 _JOINS = {"AdditiveKernel": kernels.AdditiveKernel, "ProductKernel": kernels.ProductKernel}
+_FAMILIES: dict[str, Any] = {
+    "part": REGISTRY,
+    "distribution": _DISTRIBUTIONS,
+    "gpytorch": _GPYTORCH,
+    "join": _JOINS,
+}
 
 
 def _named_in_signature(value: Any) -> dict[str, Any]:
@@ -118,26 +124,31 @@ def own_parts(recipe: Any, argument: str = "model") -> list[str]:
     return [found for key, item in recipe["arguments"].items() for found in own_parts(item, key)]
 
 
-def rebuild(recipe: Any) -> Any:
+class Unknown(Exception):
+    """A recipe names a class or an argument that this release does not have."""
+
+
+def rebuild(recipe: Any, within: tuple[str, ...] = ()) -> Any:
+    """What a recipe describes, ``within`` the parts of these names."""
     if isinstance(recipe, list):
-        return tuple(map(rebuild, recipe))
+        return tuple(rebuild(item, within) for item in recipe)
     if not isinstance(recipe, dict):
         return recipe
-    families: dict[str, Any] = {
-        "part": REGISTRY,
-        "distribution": _DISTRIBUTIONS,
-        "gpytorch": _GPYTORCH,
-        "join": _JOINS,
-    }
-    for family, known in families.items():
-        if recipe.get(family) in known:
-            arguments = {key: rebuild(item) for key, item in recipe["arguments"].items()}
-            if "batch_shape" in arguments:
-                arguments["batch_shape"] = torch.Size(arguments["batch_shape"])
-            return known[recipe[family]](*arguments.pop("members", ()), **arguments)
-    raise ValueError(
-        f"This ppdeep has no {next(iter(recipe.values()))!r}, which the file needs. Upgrade ppdeep."
-    )
+    (family,) = recipe.keys() - {"arguments"}
+    name, given = recipe[family], recipe["arguments"]
+    if name not in _FAMILIES.get(family, ()):
+        raise Unknown(f"no {name!r:.100}")
+    kind = _FAMILIES[family][name]
+    if family == "part":
+        if name in within:  # parts copy their arguments, so each such level would double the memory
+            raise ValueError(f"a {name} cannot hold another")
+        if unknown := given.keys() - inspect.signature(kind.__init__).parameters.keys():
+            raise Unknown(f"no argument {min(unknown)!r:.100} of {name}")
+        within = (*within, name)
+    arguments = {key: rebuild(item, within) for key, item in given.items()}
+    if "batch_shape" in arguments:
+        arguments["batch_shape"] = torch.Size(arguments["batch_shape"])
+    return kind(*arguments.pop("members", ()), **arguments)
 
 
 def difference(saved: Any, ours: Any, argument: str = "class") -> str | None:
