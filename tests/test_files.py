@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ def path(tmp_path):
         (lambda content: content[:-10], "cut short"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: content.replace(b'"ppdeep":"1"', b'"ppdeep":"9"'), "Upgrade"),
+        (lambda content: content.replace(b'"ppdeep":"1"', b'"ppdeed":"1"'), "not written by ppdeep"),
         (lambda content: b"", "not a ppdeep file"),
     ],
 )
@@ -52,6 +55,41 @@ def test_a_failed_write_leaves_the_old_file_whole(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         ppdeep.DLGM(5).save(path)
     assert ppdeep.load(path).dim == 3 and list(path.parent.iterdir()) == [path]
+
+
+def test_a_disk_that_fills_half_way_leaves_the_old_file_whole(path):
+    resource, content = pytest.importorskip("resource"), path.read_bytes()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(content) // 2, before[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            ppdeep.DLGM(5).save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert path.read_bytes() == content and list(path.parent.iterdir()) == [path]
+
+
+def test_a_write_removes_abandoned_drafts_and_nothing_else(path):
+    abandoned, live, other = (
+        path.with_name(files.DRAFT_PREFIX + end) for end in ("a" * 32, "b" * 32, "notes")
+    )
+    for file, age in (abandoned, 3600), (live, 5), (other, 3600):
+        file.touch()
+        os.utime(file, (time.time() - age,) * 2)
+    ppdeep.DLGM(3).save(path)
+    assert set(path.parent.iterdir()) == {path, live, other}
+
+
+def test_a_name_may_be_as_long_as_the_file_system_allows(tmp_path):
+    ppdeep.DLGM(3).save(tmp_path / ("m" * 250))
+    assert ppdeep.load(tmp_path / ("m" * 250)).dim == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks and signals a process")
+def test_a_fit_that_is_killed_while_it_writes_resumes_exactly():
+    command = [sys.executable, "-m", "benchmarks.kill_fit", "--kills=1", "--epochs=4", "--families=DBM"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert "1 of 1 kills, 1 of them during a write" in printed
 
 
 def test_import_changes_no_global_state():
