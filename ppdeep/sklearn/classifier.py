@@ -5,22 +5,23 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state
+from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppdeep.data import is_binary
 from ppdeep.models import DDM
 from ppdeep.nn.likelihood import Summary
+from ppdeep.sklearn.base import DensityAdapter
 from ppdeep.sklearn.tuning import check_tunable, tune
 
 
-class GenerativeClassifier(ClassifierMixin, BaseEstimator):
+class GenerativeClassifier(ClassifierMixin, DensityAdapter):
     """p(class | x) ∝ p(class) p(x | class), with one ppdeep model fitted to each class.
 
     Args:
         model: a family, such as ``ppdeep.GPLVM``, or a model to copy for each class; by default `DDM`.
+        model_options: for the family's constructor.
         fit_options, density_options: for each model's ``fit`` and ``log_density``.
         priors: the classes' probabilities; by default their shares of the training rows.
         reject: the share of each class's own rows to call unexplained. Thresholds are set on a fifth of
@@ -36,10 +37,13 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         temperature_: what log-densities are divided by in Bayes' rule; 1 unless they were fine-tuned.
     """
 
+    _usual = DDM
+
     def __init__(
         self,
         model: Any = None,
         *,
+        model_options: dict[str, Any] | None = None,
         fit_options: dict[str, Any] | None = None,
         density_options: dict[str, Any] | None = None,
         priors: Any = None,
@@ -49,28 +53,24 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         generative_weight: float = 0.01,
         random_state: Any = None,
     ) -> None:
-        self.model, self.fit_options, self.density_options = model, fit_options, density_options
+        self.model, self.model_options = model, model_options
+        self.fit_options, self.density_options = fit_options, density_options
         self.priors, self.reject, self.reject_label = priors, reject, reject_label
         self.fine_tune, self.generative_weight, self.random_state = fine_tune, generative_weight, random_state
 
-    def _new_model(self, x: np.ndarray) -> Any:
-        given = DDM if self.model is None else self.model
-        if isinstance(
-            given, type
-        ):  # the likelihood follows all the rows, so that it is the same for each class
-            return given(x.shape[1], **getattr(given, "_suggested", lambda _: {})(is_binary(x)))
-        return copy.deepcopy(given)
+    def _build(self, family: Any, x: Any, options: dict[str, Any]) -> Any:
+        # The likelihood follows all the rows, so that it is the same for each class; the start does not.
+        return family(x.shape[1], **family._suggested(is_binary(x)) | options)
 
     def fit(self, X: Any, y: Any) -> Self:
-        x, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
+        x, y = validate_data(self, X, y, ensure_all_finite=self._finiteness(True))
         check_classification_targets(y)
         self.classes_, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
         template = self._new_model(x)
         self._check(counts, template)
         priors = counts if self.priors is None else np.asarray(self.priors, float)
         self.class_log_prior_ = np.log(priors / priors.sum())
-        random = check_random_state(self.random_state)
-        self._seed, held = random.randint(2**31), np.zeros(len(x), bool)
+        random, held = self._draw_seed(), np.zeros(len(x), bool)
         for code, count in enumerate(counts) if self.reject else ():
             held[random.choice(np.flatnonzero(codes == code), count // 5, replace=False)] = True
         pooled = template._summaries(template._batches([x])[0])[0]
@@ -90,20 +90,17 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _fitted(self, model: Any, x: np.ndarray, code: int, pooled: Summary) -> Any:
-        options = {"seed": self._seed + code} | (self.fit_options or {})
-        # A loss, an optimiser and a checkpoint each keep state about one model.
-        options |= {key: copy.deepcopy(options[key]) for key in ("loss", "optimizer") if key in options}
-        if options.get("checkpoint"):
-            options["checkpoint"] = f"{options['checkpoint']}.class{code}"
+        given = self.fit_options or {}
+        own = {"seed": given.get("seed", self._seed + code)}
+        if given.get("checkpoint"):
+            own["checkpoint"] = f"{given['checkpoint']}.class{code}"
         try:
             # With a resolution of its own, a class in which a column is constant would win on that alone.
-            return (model if model.formats else model._started_on([x], pooled)).fit(x, **options)
+            return self._trained(model if model.formats else model._started_on([x], pooled), x, **own)
         except ValueError as error:
             raise ValueError(f"Among the rows of class {self.classes_.tolist()[code]!r}: {error}") from error
 
     def _check(self, counts: np.ndarray, model: Any) -> None:
-        if not hasattr(model, "log_density") or not hasattr(model, "sample"):
-            raise ValueError(f"model must be a density family, and {type(model).__name__} is not.")
         if self.priors is not None and (np.shape(self.priors) != counts.shape or not np.min(self.priors) > 0):
             raise ValueError(f"priors must be {len(counts)} positive numbers, one for each class.")
         if not 0 <= self.reject < 1:
@@ -115,13 +112,10 @@ class GenerativeClassifier(ClassifierMixin, BaseEstimator):
         if self.fine_tune:
             check_tunable(model)
 
-    def _log_density(self, model: Any, x: np.ndarray) -> np.ndarray:
-        return model.log_density(x, **{"seed": self._seed} | (self.density_options or {})).values
-
     def class_log_density(self, X: Any) -> np.ndarray:
         """log p(x | class), [N, C]."""
         check_is_fitted(self)
-        x = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
+        x = validate_data(self, X, reset=False, ensure_all_finite=self._finiteness(False))
         return np.stack([self._log_density(model, x) for model in self.models_], 1)
 
     def _log_proba(self, densities: np.ndarray) -> np.ndarray:
