@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ class Format:
     dtype: str = "float32"
     shape: tuple[int, ...] = ()  # of one row
     columns: list[Any] | None = None
+    types: list[dict[str, Any]] | None = None  # a `frames.ColumnType` for each of them
 
     def column(self, position: int) -> str:
         return f"column {self.columns[position]!r}" if self.columns else f"column {position}"
@@ -37,6 +37,13 @@ class Format:
 
     def like_data(self, values: Tensor, *, whole: bool, index: Any = None) -> Any:
         """Rows [..., D] in this container, shape and type. Only ``whole`` numbers go back to integers."""
+        if whole and self.types and any(held["dtype"] != self.dtype for held in self.types):
+            import pandas as pd
+
+            from ppdeep import frames
+
+            columns = map(frames.restored, values.cpu().double().numpy().T, self.types)
+            return pd.DataFrame(dict(enumerate(columns)), index).set_axis(self.columns, axis=1)
         dtype = getattr(torch, self.dtype)
         if not dtype.is_floating_point and not (whole and torch.equal(values.to(dtype).to(values), values)):
             dtype = torch.int64 if whole else torch.get_default_dtype()
@@ -52,16 +59,31 @@ class Table:
     format: Format
     index: Any = None
     order: list[int] | None = None  # where each of the caller's columns went
-    labels: Any = None  # the caller's own column index
+    frame: Any = None  # the caller's own
 
     def wrap(self, values: Tensor, columns: list[Any] | None = None) -> Any:
         return self.format.wrap(self._home(values), self.index, columns)
 
     def like_data(self, values: Tensor, *, whole: bool) -> Any:
         result = self.format.like_data(self._home(values), whole=whole, index=self.index)
-        if self.labels is None:
+        if self.frame is None:
             return result
-        return result.iloc[:, self.order or slice(None)].set_axis(self.labels, axis=1)
+        return result.iloc[:, self.order or slice(None)].set_axis(self.frame.columns, axis=1)
+
+    def filled(self, values: Tensor) -> Any:
+        """The caller's data, with its missing cells taken from these rows."""
+        if self.frame is None or self.format.types is None:
+            return self.like_data(values, whole=True)
+        from ppdeep import frames
+
+        result, array = self.frame.copy(), values.cpu().double().numpy()
+        for position, ours in enumerate(self.order or range(array.shape[1])):
+            if (holes := np.isnan(self.values[:, ours])).any():
+                column = frames.filled(
+                    result.iloc[:, position], holes, array[holes, ours], self.format.types[ours]
+                )
+                result.isetitem(position, column)
+        return result
 
     def unlabelled(self, values: Tensor) -> Any:
         """Results whose first axis is not the rows: a tensor for a tensor, and otherwise an array."""
@@ -79,11 +101,16 @@ class Table:
         return f"row {position}" if self.index is None else f"row {self.index[position]!r}"
 
 
-def read(data: Any, dim: int | None = None, known: Format | None = None, name: str = "x") -> Table:
-    """Read rows of ``dim`` numbers. A DataFrame is matched by name to the ``known`` columns."""
+def read(
+    data: Any, dim: int | None = None, known: Format | None = None, name: str = "x", *, labels: bool = False
+) -> Table:
+    """Read rows of ``dim`` numbers. A DataFrame is matched by name to the ``known`` columns.
+
+    With ``labels``, its columns of text and categories become codes.
+    """
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
-        table = _read_frame(data, known, name)
+        table = _read_frame(data, known, name, labels)
     elif isinstance(data, Tensor):
         table = _read_tensor(data, name)
     else:
@@ -131,18 +158,12 @@ def _read_array(data: Any, name: str) -> Table:
     return Table(array, Format("numpy", dtype))
 
 
-def _read_frame(data: Any, known: Format | None, name: str) -> Table:
+def _read_frame(data: Any, known: Format | None, name: str, takes_labels: bool) -> Table:
     frame = data.to_frame() if data.ndim == 1 else data
     # Labels that a file cannot hold, such as tuples and dates, are known by their text.
     labels = [
         label if isinstance(label, str | int | float) else str(label) for label in frame.columns.tolist()
     ]
-    for position, (label, dtype) in enumerate(zip(labels, frame.dtypes, strict=True)):
-        boxed = dtype == np.dtype(object) and all(
-            isinstance(v, Real | np.bool_) for v in frame.iloc[:, position].dropna()
-        )
-        if dtype.kind not in "biuf" and not boxed:
-            raise ValueError(f"Column {label!r} of {name} holds {dtype}. Convert it to numbers, or drop it.")
     order = None
     if data.ndim == 2 and known and known.columns and labels != known.columns:
         if sorted(map(repr, labels)) != sorted(map(repr, known.columns)) or len(set(labels)) < len(labels):
@@ -154,16 +175,36 @@ def _read_frame(data: Any, known: Format | None, name: str) -> Table:
             )
         order = [known.columns.index(label) for label in labels]
         frame, labels = frame.iloc[:, np.argsort(order)], known.columns
-    plain = all(isinstance(dtype, np.dtype) for dtype in frame.dtypes)
-    boxes = any(dtype.kind == "O" for dtype in frame.dtypes)
-    table = _read_array(
-        frame.to_numpy()
-        if boxes or (plain and frame.dtypes.nunique() == 1)
-        else frame.to_numpy(float, na_value=np.nan),
-        name,
-    )
+    values, types = _numbers(frame, labels, known, name, takes_labels)
+    table = _read_array(values, name)
     if data.ndim == 1:
         return Table(table.values[:, 0], Format("series", table.format.dtype), data.index)
     return Table(
-        table.values, Format("frame", table.format.dtype, columns=labels), data.index, order, data.columns
+        table.values, Format("frame", table.format.dtype, (), labels, types), data.index, order, data
     )
+
+
+def _numbers(
+    frame: Any, labels: list[Any], known: Format | None, name: str, takes_labels: bool
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """A frame's cells, and its columns' types: those of the training data, if they are known."""
+    dtypes, types = (
+        set(frame.dtypes),
+        known.types if known and len(known.types or ()) == len(labels) else None,
+    )
+    plain = len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+    if plain and not any("labels" in held for held in types or ()):
+        return frame.to_numpy(), types or [{"dtype": str(*dtypes)}] * len(labels)
+    from ppdeep import frames
+
+    values, found = np.empty(frame.shape, order="F"), []
+    for position, label in enumerate(labels):
+        column, where = frame.iloc[:, position], f"Column {label!r} of {name}"
+        found.append(held := types[position] if types else frames.type_of(column, where))
+        if "labels" in held and not types and (known or not takes_labels):
+            raise ValueError(
+                f"{where} holds labels, which this model does not take. DLGM, GPLVM, DeepGPLVM and the inputs of "
+                "DeepGP do, when from_data builds them from a DataFrame. Otherwise convert it to numbers."
+            )
+        values[:, position] = frames.numbers(column, held, where)
+    return values, found

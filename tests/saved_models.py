@@ -20,6 +20,9 @@ REAL = np.stack([50 + 10 * _t[:, 0], 0.01 * (np.sin(_t[:, 0]) + 0.4 * _t[:, 1]),
 BITS = (_t + 2 * _t[:, :1] > 0.5).astype("float32")
 CODES = np.digitize(_t[:, :2] + _t[:, :1], [-1, 1])
 FRAME = pd.DataFrame(REAL, columns=["mass", "drift", "tilt"])
+TABLE = FRAME.assign(
+    tilt=np.exp(FRAME.tilt), kind=pd.Categorical(CODES[:, 0]), count=CODES.sum(1), on=BITS[:, 0] > 0
+)
 
 
 def _kernel():
@@ -34,6 +37,7 @@ MODELS = {
         ppdeep.DLGM(2, 1, likelihood="categorical", prior=dist.Laplace(0.0, 1.0), hidden_dims=8),
         CODES,
     ),
+    "DLGM-table": lambda: (ppdeep.DLGM.from_data(TABLE, latent_dims=2, hidden_dims=8), TABLE),
     "GPLVM": lambda: (ppdeep.GPLVM(3, 1, num_inducing=6), REAL),
     "DeepGPLVM": lambda: (ppdeep.DeepGPLVM(3, (2, 1), num_inducing=6, guide="free_form"), REAL),
     "DeepGP": lambda: (ppdeep.DeepGP(2, num_inducing=6), REAL[:, :2], REAL[:, 2]),
@@ -72,7 +76,7 @@ def answers(model, rows):
 def add(path):
     model, *arrays = MODELS[path.stem]()
     model.fit(*arrays, epochs=10, batch_size=None if "GP" in path.stem else 10, seed=0).save(path)
-    rows = [np.asarray(array)[:3] for array in arrays]
+    rows = [np.asarray(array, float)[:3] for array in arrays]
     record = {
         "family": type(model).__name__,
         "losses": model.history["loss"],

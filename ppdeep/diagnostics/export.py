@@ -223,7 +223,9 @@ def _wrapped(
             else found
         )
 
-    groups = draws.groups | {"observed_data": draws.observed} | ({} if keep else {"log_likelihood": {}})
+    groups: dict[str, Any] = (
+        draws.groups | {"observed_data": draws.observed} | ({} if keep else {"log_likelihood": {}})
+    )
     datasets = {group: dataset(group, variables) for group, variables in groups.items() if variables}
     if int(arviz.__version__.partition(".")[0]) < 1:
         return arviz.InferenceData(**datasets)

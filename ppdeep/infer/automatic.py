@@ -138,7 +138,7 @@ class Automatic(nn.Module):
     @contextmanager
     def sites(self, *, local: bool) -> Iterator[None]:
         """Draw the autoguides' sites. A guide that runs in this block is given them, and draws only the rest."""
-        values = {}
+        values: dict[str, Tensor] = {}
         for part, guide in self.guides.items():
             if local or part == "shared":
                 declare(f"{self.name}.{part}", dict(guide.named_parameters()))

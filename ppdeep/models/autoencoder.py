@@ -54,6 +54,8 @@ class DenoisingAutoencoder(Unsupervised):
             and not isinstance(self.likelihood, Bernoulli)
         ):
             raise ValueError("Gaussian noise suits real numbers and bits. Use corruption='masking'.")
+        if self.likelihood.keeps_types:
+            raise ValueError("The autoencoder takes no likelihood for tables: 'warped', 'integer' or Mixed.")
         self.dim, self.latent_dims = self.networks.dim, self.networks.latent_dims
         self.arguments.update(latent_dims=self.latent_dims, hidden_dims=self.networks.hidden_dims)
 

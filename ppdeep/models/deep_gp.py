@@ -22,7 +22,8 @@ from ppdeep.models.guided import Guided
 from ppdeep.models.prediction import Prediction
 from ppdeep.nn import LIKELIHOODS, MLP, Conditional, DiagonalGuide, Gaussian, GPLayer, Likelihood, sites
 from ppdeep.nn.continuous import Unobserved
-from ppdeep.nn.likelihood import Inputs, Summary
+from ppdeep.nn.inputs import Inputs, TableInputs
+from ppdeep.nn.likelihood import Summary
 from ppdeep.nn.pca import principal_axes
 from ppdeep.parts import choose, sizes
 
@@ -47,6 +48,7 @@ class DeepGP(Guided):
         guide: for the inducing values, as for `GPLayer`; a pair, for the hidden layers and for the last; or a
             factory such as ``pyro.infer.autoguide.AutoNormal``, which takes all global sites.
         latent_inputs: how many to add. With any, the default loss is importance-weighted.
+        inputs: what reads the columns of ``x``; `from_data` sets it for a DataFrame.
 
     Example:
         >>> x = torch.linspace(-1, 1, 50)
@@ -69,17 +71,20 @@ class DeepGP(Guided):
         *,
         latent_inputs: int = 0,
         shared_kernel: bool = True,
+        inputs: Inputs | None = None,
         name: str = "",
     ) -> None:
         super().__init__(name)
         sizes((input_dim, output_dim, latent_inputs + 1), "input_dim, output_dim and latent_inputs + 1")
-        width = input_dim + latent_inputs
+        self.inputs = Inputs() if inputs is None else copy.deepcopy(inputs)
+        self.inputs.build(input_dim)
+        width = self.inputs.num_features + latent_inputs
         self.hidden_dims = sizes(
             min(width, 16) if hidden_dims is None else hidden_dims, "hidden_dims", may_be_empty=True
         )
         self.latent_inputs, self.num_inducing = latent_inputs, num_inducing
-        own = "diagonal" if as_factory(guide) else guide
-        inner, last = own if isinstance(own, tuple | list) and len(own) == 2 else (own, own)
+        own: Any = "diagonal" if as_factory(guide) else guide
+        inner, last = own if isinstance(own, tuple | list) and len(own) == 2 else [own] * 2
         with self._building():
             # Targets on a grid are no reason for more noise here: the inputs may well decide the grid point.
             given = (
@@ -87,8 +92,11 @@ class DeepGP(Guided):
                 if likelihood == "gaussian"
                 else likelihood or Unobserved()
             )
-            self.inputs, self.likelihood = Inputs(), choose(given, LIKELIHOODS, Likelihood, "likelihood")
-            self.inputs.build(input_dim)
+            self.likelihood = choose(given, LIKELIHOODS, Likelihood, "likelihood")
+            if self.likelihood.takes_labels:
+                raise ValueError(
+                    "A DeepGP's targets share one likelihood. Fit a model for each kind of target."
+                )
             self.likelihood.build(output_dim)
             widths, depth = (width, *self.hidden_dims, self.likelihood.num_outputs), len(self.hidden_dims) + 1
             self.layers: Any = nn.ModuleList()  # from the input on
@@ -104,7 +112,7 @@ class DeepGP(Guided):
             self.encoder: Any = None
             if latent_inputs:
                 self.encoder = nn.Sequential(
-                    MLP(input_dim + self.likelihood.num_features, (64, 64)), DiagonalGuide()
+                    MLP(self.inputs.num_features + self.likelihood.num_features, (64, 64)), DiagonalGuide()
                 )
                 self.encoder[1].build(64, latent_inputs, is_top=True)
         self.arguments["hidden_dims"] = self.hidden_dims
@@ -174,11 +182,14 @@ class DeepGP(Guided):
         """An untrained model with the dimensions, scaling and starting values of the data.
 
         Unless ``options`` name a likelihood, targets of zeros and ones get a Bernoulli one.
+        A DataFrame of inputs may have labels and missing cells, and its skewed columns are drawn in.
         """
-        inputs, targets = data.read(x).values, data.read(y, name="y").values
+        table, targets = data.read(x, labels=True), data.read(y, name="y").values
+        if table.frame is not None:
+            options.setdefault("inputs", TableInputs.of(table))
         if data.is_binary(targets):
             options.setdefault("likelihood", "bernoulli")
-        return cls(inputs.shape[1], targets.shape[1], **options)._started_on([x, y])
+        return cls(table.values.shape[1], targets.shape[1], **options)._started_on([x, y])
 
     def fit(
         self,
@@ -227,7 +238,8 @@ class DeepGP(Guided):
         )
 
     def _components(self, batch: tuple[Tensor, ...], count: int) -> Cells:
-        moments, sampled = [], []
+        moments: list[list[Tensor]] = []
+        sampled: list[dict[str, Tensor]] = []
 
         def model(x: Tensor) -> None:
             with self.likelihood.sampled(self.name) as values, self._last_layer(x, None) as (f, h):

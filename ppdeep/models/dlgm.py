@@ -64,6 +64,8 @@ class DLGM(Guided, Directed):
         torch.Size([5, 8])
     """
 
+    _takes_tables = True
+
     def __init__(
         self,
         dim: int,

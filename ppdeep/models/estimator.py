@@ -120,14 +120,16 @@ class Estimator(Part):
         tables = []
         for position, (name, columns) in enumerate(readers.items()):
             known = self.formats[position] if self.formats else None
-            tables.append(table := data.read(arrays[position], columns.dim, known, name))
+            tables.append(
+                table := data.read(arrays[position], columns.dim, known, name, labels=columns.takes_labels)
+            )
             done = 0
             for (chunk,) in _chunks(Rows((table.values,), self.device)):
                 if (bad := columns.invalid(chunk)).view(torch.uint8).max():
                     row, column = bad.nonzero()[0].tolist()
                     raise ValueError(
                         f"{name} holds {chunk[row, column].item():g} at {table.row(done + row)}, "
-                        f"{table.format.column(column)}. Each cell must be {columns.requirement}."
+                        f"{table.format.column(column)}. Each cell must be {columns.requirement_of(column)}."
                     )
                 if why and not position and chunk.is_floating_point() and chunk.isnan().any():
                     row, column = chunk.isnan().nonzero()[0].tolist()

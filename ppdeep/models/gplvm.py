@@ -50,6 +50,8 @@ class DeepGPLVM(Guided, Directed):
         num_rows: the training rows that a guide has parameters for. A fit sets it.
     """
 
+    _takes_tables = True
+
     def __init__(
         self,
         dim: int,

@@ -78,7 +78,7 @@ def closed_form(
         )
     likelihood = model.likelihood
     layers = [(loc.double(), s.double().square()) for loc, s in model.latents.table(likelihood.features(x))]
-    y, seen = ((x - likelihood.center) / likelihood.spread).double(), ~x.isnan()
+    (y, log_slope), seen = likelihood.standardised(x.double()), ~x.isnan()
     fit = _layer_fit(
         model.layers[0],
         layers[0],
@@ -104,7 +104,7 @@ def closed_form(
     kl = 0.5 * (loc.square() + spread + math.log(2 * math.pi)).sum() - _entropy(
         spread, model.latents.is_point
     )
-    return [fit - scale * (seen * likelihood.spread.log()).sum(), hidden, scale * entropy, scale * kl]
+    return [fit + scale * log_slope.where(seen, 0.0).sum(), hidden, scale * entropy, scale * kl]
 
 
 def _entropy(spread: Tensor, is_point: bool) -> Tensor:

@@ -90,6 +90,9 @@ def _format(held: dict[str, Any]) -> Format:
     _dtype(found.dtype)
     _expect(isinstance(found.container, str) and isinstance(found.columns, list | None), "formats")
     _expect(all(isinstance(size, int) and size > 0 for size in found.shape), "formats")
+    _expect(found.types is None or len(found.types) == len(found.columns or ()), "formats")
+    for kind in found.types or ():
+        _expect(isinstance(kind["dtype"], str) and isinstance(kind.get("labels", []), list), "formats")
     return found
 
 

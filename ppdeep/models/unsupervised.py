@@ -1,6 +1,6 @@
 """The methods of any model of rows ``x``, and of any that gives each row layers of latents."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch.utils.data import DataLoader
 from ppdeep import data, files
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.models.estimator import Estimator
+from ppdeep.nn.mixed import LIKELIHOODS, Mixed, likelihood_for
 from ppdeep.parts import sizes
 
 BLOCK = 4096  # rows
+_TYPICAL_ROWS = 32
 
 
 def blocks(chosen: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
@@ -35,6 +37,7 @@ class Unsupervised(Estimator):
     """A model of rows ``x``."""
 
     dim: int
+    _takes_tables = False  # whether each column can have a likelihood of its own
 
     def _count(self, x: Tensor | None, y: Tensor | None, num_data: int | None) -> int:
         """How many rows a call of the program is about."""
@@ -52,14 +55,31 @@ class Unsupervised(Estimator):
     def from_data(cls, x: Any, **options: Any) -> Self:
         """An untrained model with the dimension, scaling and starting values of ``x``.
 
-        Unless ``options`` name a likelihood, data of zeros and ones gets a Bernoulli one.
+        Unless ``options`` name a likelihood, data of zeros and ones gets a Bernoulli one. In a DLGM or a GP-LVM,
+        each column of a DataFrame gets what suits it; a dict as ``likelihood=`` overrides that by column, and
+        does the same for an array.
         """
+        given, is_frame = options.get("likelihood"), hasattr(x, "columns")
+        if cls._takes_tables and (
+            isinstance(given, Mapping) or (is_frame and given in (None, "categorical"))
+        ):
+            table = data.read(x, labels=True)
+            overrides = dict.fromkeys(table.format.columns or (), given) if isinstance(given, str) else given
+            options["likelihood"] = likelihood_for(table, overrides or {})
+            return cls(table.values.shape[1], **options)._started_on([x])
         loader = isinstance(x, DataLoader)
         chunks = (b[0] for b in Loader(x, torch.device("cpu")).batches(False)) if loader else [x]
-        tables = (data.read(chunk).values for chunk in chunks)
+        tables = (data.read(chunk, labels=True).values for chunk in chunks)
         kinds = {(v.shape[1], data.is_binary(v)) for v in tables}
         options = cls._suggested(all(binary for _, binary in kinds)) | options
         return cls(min(kinds)[0], **options)._started_on([x])  # type: ignore[arg-type]
+
+    @property
+    def likelihoods(self) -> dict[Any, Any]:
+        """Each column's likelihood: its name, or the object if it has none."""
+        named = {kind: name for name, kind in LIKELIHOODS.items()}.get(type(self.likelihood), self.likelihood)
+        kinds = self.likelihood.likelihoods if isinstance(self.likelihood, Mixed) else [named] * self.dim
+        return dict(zip((self.formats and self.formats[0].columns) or range(self.dim), kinds, strict=True))
 
     def fit(
         self,
@@ -103,7 +123,8 @@ class Unsupervised(Estimator):
         """New rows, held as the training data was."""
         dtype = str(self.likelihood.blank.dtype).removeprefix("torch.")
         held = self.formats[0] if self.formats else data.Format(dtype=dtype, shape=(self.dim,))
-        return held.like_data(rows, whole=self.likelihood.discrete)
+        typed = self.likelihood.keeps_types and held.container == "frame"
+        return held.like_data(self.likelihood.clipped(rows), whole=self.likelihood.discrete or typed)
 
 
 class Latent(Unsupervised):
@@ -147,12 +168,35 @@ class Latent(Unsupervised):
             for chosen in blocks(np.flatnonzero(self._which(rows, has_holes))):
                 guesses = self._guess(rows.subset(chosen), num_samples, max(num_particles, 4 * count))
                 filled[:, chosen] = torch.where(
-                    filled[:, chosen].isnan(), guesses.to(filled), filled[:, chosen]
+                    filled[:, chosen].isnan(), self.likelihood.clipped(guesses).to(filled), filled[:, chosen]
                 )
-        give = [table.like_data(version, whole=True) for version in filled]
+        give = [table.filled(version) for version in filled]
         if num_samples is None or table.index is not None:
             return give[0] if num_samples is None else give
         return torch.stack(give) if isinstance(give[0], Tensor) else np.stack(give)
+
+    def surprise(self, x: Any, *, num_orders: int = 4, seed: int | None = 0) -> Any:
+        """How much each cell adds to its row's oddness, in nats: [N, D].
+
+        A row's cells add up to how far its log-density lies below that of a typical row with the same holes. A
+        cell's part is what it loses, against a typical cell, given those revealed before it, averaged over
+        ``num_orders`` orders of the columns. So two cells that contradict each other share the blame.
+        """
+        table, (count,) = self._table(x), sizes(num_orders, "num_orders")
+        with self._running(seed):
+            rows = self._rows([table]).take(slice(None))[0].double()
+            typical = self._rows([self._table(self.sample(_TYPICAL_ROWS))]).take(slice(None))[0].double()
+            both, shares = torch.cat([rows, typical]), torch.zeros_like(rows)
+            orders = [torch.randperm(self.dim, device=self.device) for _ in range(count)]
+            # Each order is followed by its reverse, which evens out who comes first.
+            for ranks in [r for order in orders for r in (order, self.dim - 1 - order)][:count]:
+                hidden = ranks > torch.arange(self.dim, device=self.device)[:, None]
+                revealed = both[:, None].masked_fill(hidden, torch.nan).flatten(0, 1)
+                found = self._log_density_of((revealed,), 256).view(len(both), -1)
+                gains = found.diff(prepend=found.new_zeros(len(both), 1))[:, ranks]
+                shares += (gains[len(rows) :].mean(0) - gains[: len(rows)]) / count
+        result = table.wrap(shares.masked_fill(rows.isnan(), 0.0), table.format.columns)
+        return result if table.frame is None else result.iloc[:, table.order or slice(None)]
 
     def _layer(self, layer: int | None) -> int:
         depth = len(self.latent_dims)

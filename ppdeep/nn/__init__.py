@@ -6,20 +6,13 @@ from ppdeep.nn.discrete import Bernoulli, Categorical, GreyLevels, NegativeBinom
 from ppdeep.nn.gp import Conditional, FeatureKernel, GPLayer
 from ppdeep.nn.guides import DiagonalGuide, FlowGuide, FullGuide, Guide, LadderGuide, RankOneGuide
 from ppdeep.nn.likelihood import Likelihood
+from ppdeep.nn.mixed import LIKELIHOODS, Mixed
 from ppdeep.nn.mlp import MLP
 from ppdeep.nn.priors import MixturePrior, NormalPrior, Prior, VampPrior
-
-LIKELIHOODS: dict[str, type[Likelihood]] = {
-    "gaussian": Gaussian,
-    "student_t": StudentT,
-    "bernoulli": Bernoulli,
-    "categorical": Categorical,
-    "poisson": Poisson,
-    "negative_binomial": NegativeBinomial,
-    "grey_levels": GreyLevels,
-}
+from ppdeep.nn.skewed import Ordinal, Warped
 
 __all__ = [
+    "LIKELIHOODS",
     "MLP",
     "Bernoulli",
     "BoltzmannLayers",
@@ -35,12 +28,15 @@ __all__ = [
     "Guide",
     "LadderGuide",
     "Likelihood",
+    "Mixed",
     "MixturePrior",
     "NegativeBinomial",
     "NormalPrior",
+    "Ordinal",
     "Poisson",
     "Prior",
     "RankOneGuide",
     "StudentT",
     "VampPrior",
+    "Warped",
 ]

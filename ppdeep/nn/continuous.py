@@ -18,7 +18,7 @@ from ppdeep.nn.likelihood import Likelihood, Summary
 from ppdeep.nn.priors import GivenPrior
 from ppdeep.runtime import declare, qualified
 
-_LEAST_NOISE = 1e-3
+LEAST_NOISE = 1e-3
 
 
 class Gaussian(Likelihood):
@@ -60,7 +60,7 @@ class Gaussian(Likelihood):
         self.log_noise = nn.Parameter(torch.full((1 if self.shared else dim,), math.log(self.start) / 4))
         if self.is_random:
             self.log_doubt = nn.Parameter(torch.full_like(self.log_noise, -2.0))
-        self.register_buffer("floor", torch.full((dim,), self.min_noise or _LEAST_NOISE))
+        self.register_buffer("floor", torch.full((dim,), self.min_noise or LEAST_NOISE))
 
     def adapt(self, summary: Summary) -> None:
         super().adapt(summary)
@@ -74,7 +74,11 @@ class Gaussian(Likelihood):
             gaps = ordered.diff(dim=0, prepend=ordered[:1])
             step = gaps.where(gaps > 0, torch.inf).amin(0) / self.spread
             step = step.min() if self.shared is True else step
-            self.floor.copy_((step.clamp(max=1) / 12**0.5).clamp(min=_LEAST_NOISE))
+            self.floor.copy_((step.clamp(max=1) / 12**0.5).clamp(min=LEAST_NOISE))
+
+    def standardised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The cells as the outputs model them, and the logarithm of that map's slope."""
+        return (x - self.center) / self.spread, -self.spread.log()
 
     def noise(self, shift: Tensor | float = 0.0) -> Tensor:
         """The standardised noise scale. The factor lets it cross decades at the weights' learning rate."""

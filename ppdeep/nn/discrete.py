@@ -10,10 +10,9 @@ from torch.nn.functional import softplus
 
 from ppdeep.bits import flip
 from ppdeep.distributions import Bits, Cells, DiscretizedLogistic
+from ppdeep.limits import MOST_CATEGORIES
 from ppdeep.nn.likelihood import Likelihood, Summary
 from ppdeep.parts import sizes
-
-MOST_CATEGORIES = 1000
 
 
 def outside(x: Tensor, largest: Tensor | float) -> Tensor:

@@ -1,6 +1,6 @@
 """What every likelihood does: check data, adapt to it, and turn a network's outputs into a distribution."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +22,7 @@ class Summary:
     count: Tensor
     mean: Tensor
     std: Tensor
+    smallest: Tensor
     largest: Tensor
     sample: Tensor
 
@@ -30,21 +31,31 @@ class Summary:
         # Sums are taken about a value from the data, or a large offset would cancel every digit.
         origin = sample[:64].double().nanmedian(0).values.nan_to_num()
         count, total, squares = origin.new_zeros(3, len(origin))
-        largest = torch.full_like(origin, -torch.inf)
+        smallest, largest = torch.full_like(origin, torch.inf), torch.full_like(origin, -torch.inf)
         for chunk in chunks:
-            gap, count = chunk - origin, count + len(chunk)
+            gap, count, lows, highs = chunk - origin, count + len(chunk), chunk, chunk
             if chunk.is_floating_point():
-                count = count - chunk.isnan().sum(0)
-                gap, chunk = gap.nan_to_num_(), chunk.nan_to_num(-torch.inf)
-            total, largest = total + gap.sum(0), largest.maximum(chunk.amax(0))
+                count, gap = count - chunk.isnan().sum(0), gap.nan_to_num_()
+                lows, highs = chunk.nan_to_num(torch.inf), chunk.nan_to_num(-torch.inf)
+            smallest, largest = smallest.minimum(lows.amin(0)), largest.maximum(highs.amax(0))
+            total = total + gap.sum(0)
             squares = squares + gap.square_().sum(0)
         shift = total / count
-        return cls(count, origin + shift, (squares / count - shift**2).clamp(min=0).sqrt(), largest, sample)
+        return cls(
+            count, origin + shift, (squares / count - shift**2).clamp(min=0).sqrt(), smallest, largest, sample
+        )
+
+    def columns(self, places: Tensor) -> "Summary":
+        return Summary(*(held[..., places] for held in vars(self).values()))
 
     def measured_as(self, wider: "Summary") -> "Summary":
         """These rows' centre and spread, with the resolution and the range of wider data."""
         return replace(
-            self, std=self.std.where(self.std > 0, wider.std), largest=wider.largest, sample=wider.sample
+            self,
+            std=self.std.where(self.std > 0, wider.std),
+            smallest=wider.smallest,
+            largest=wider.largest,
+            sample=wider.sample,
         )
 
 
@@ -54,6 +65,7 @@ class Columns(Part):
     requirement = "a finite number"
     noised: Callable[[Tensor], Tensor] | None = None  # makes the rows of a training batch from the data's
     is_open = False  # whether its tensors' shapes wait for the data
+    takes_labels = False  # whether a DataFrame may have columns of text or categories
     center: Tensor
     spread: Tensor
     blank: Tensor  # follows the module's device and floating-point type
@@ -64,6 +76,9 @@ class Columns(Part):
         self.register_buffer("center", torch.zeros(dim, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(dim, dtype=torch.float64))
         self.register_buffer("blank", torch.zeros(()), persistent=False)
+
+    def requirement_of(self, column: int) -> str:
+        return self.requirement
 
     def invalid(self, x: Tensor) -> Tensor:
         """Which cells break the `requirement`."""
@@ -83,18 +98,6 @@ class Columns(Part):
         return ((x - self.center) / self.spread).to(self.blank).nan_to_num()
 
 
-class Inputs(Columns):
-    """Columns that are conditioned on, and so cannot be missing."""
-
-    requirement = "a finite number: inputs cannot be missing"
-
-    def invalid(self, x: Tensor) -> Tensor:
-        return ~x.isfinite()
-
-    def feature_names(self, columns: Sequence[Any]) -> list[str]:
-        return list(map(str, columns))
-
-
 class Likelihood(Columns):
     """A distribution for each cell of a row, given a network's outputs [..., num_outputs].
 
@@ -103,6 +106,7 @@ class Likelihood(Columns):
 
     discrete = False
     classifies = False
+    keeps_types = False  # whether new rows are rounded to suit a DataFrame's integer columns
     is_random = False  # whether it has sites of its own
     integrates: tuple[Purpose, ...] = ("density",)  # what `integrated` can serve
 
@@ -162,6 +166,10 @@ class Likelihood(Columns):
     def statistic(self, cells: Any) -> Tensor:
         """What to average over the posterior, for `settle` to make a point imputation of."""
         return cells.mean
+
+    def clipped(self, x: Tensor) -> Tensor:
+        """New cells, within what the training data suggests that they can be."""
+        return x
 
     def settle(self, mean: Tensor) -> Tensor:
         return mean.round() if self.discrete else mean

@@ -131,7 +131,7 @@ def test_a_loss_that_does_not_fit_is_refused_before_it_trains(family, loss, reas
 def test_an_autoguide_finds_the_linear_gaussian_density_and_never_answers_by_position():
     x = np.random.default_rng(0).multivariate_normal([0, 5], [[1, 0.8], [0.8, 1]], 260)
     train, test = x[:200], x[200:]
-    model = ppdeep.DLGM(2, 1, "linear", guide=AutoNormal).fit(train, epochs=500, seed=0)
+    model = ppdeep.DLGM(2, 1, "linear", guide=AutoNormal).fit(train, seed=0)
     best = multivariate_normal(train.mean(0), np.cov(train.T, bias=True))
     assert model.log_density(test, seed=0).mean() == pytest.approx(best.logpdf(test).mean(), abs=0.06)
     np.testing.assert_allclose(model.transform(train[::-1])[::-1], model.transform(train), atol=0.15)
