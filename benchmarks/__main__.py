@@ -6,9 +6,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import binary, binary_speed, cuda, ddm, ddm_images, deep_gp, dlgm, gplvm, svi
+from benchmarks import (
+    binary,
+    binary_speed,
+    cuda,
+    ddm,
+    ddm_images,
+    deep_gp,
+    diagnostics,
+    dlgm,
+    gplvm,
+    svi,
+    tables,
+)
 
-MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images, cuda
+MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images, diagnostics, tables, cuda
 BENCHMARKS = {name: run for module in MODULES for name, run in module.BENCHMARKS.items()}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -20,13 +20,20 @@ TABLES = ("wine_red", "wine_white", "parkinsons", "ionosphere", "oil_flow")
 
 
 def table(folder: Path | None, name: str) -> list[np.ndarray]:
-    """Standardised training, validation and test rows (70, 10 and 20%), the same for all models."""
     if name == "oil_flow":
         x = np.concatenate([load(folder, name)[key] for key in ("x", "x_valid", "x_test")])
     else:
         x = load(folder, f"tabular_density/{name}")["x"]
+    return dequantised(x)
+
+
+def dequantised(x: np.ndarray, fewest: int = 50) -> list[np.ndarray]:
+    """Standardised training, validation and test rows (70, 10 and 20%), the same for all models.
+
+    Columns with at most ``fewest`` values are dropped, and so is one of each pair that is nearly collinear.
+    """
     x, random = np.unique(x, axis=0), np.random.default_rng(0)
-    x = x[:, [len(np.unique(column)) > 50 for column in x.T]]
+    x = x[:, [len(np.unique(column)) > fewest for column in x.T]]
     x = x[:, ~(np.triu(np.abs(np.corrcoef(x.T)), 1) > 0.98).any(0)]
     for column in x.T:
         values, where, counts = np.unique(column, return_inverse=True, return_counts=True)
@@ -42,7 +49,11 @@ def table(folder: Path | None, name: str) -> list[np.ndarray]:
 
 def mixture(train: np.ndarray, valid: np.ndarray) -> GaussianMixture:
     grid = itertools.product((1, 2, 4, 8, 16, 32), (1e-4, 1e-3, 1e-2, 1e-1))
-    fits = (GaussianMixture(k, reg_covar=ridge, random_state=0).fit(train.astype(float)) for k, ridge in grid)
+    fits = (
+        GaussianMixture(k, reg_covar=ridge, random_state=0).fit(train.astype(float))
+        for k, ridge in grid
+        if k < len(train)
+    )
     return max(fits, key=lambda fit: fit.score(valid))
 
 

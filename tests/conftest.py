@@ -1,8 +1,10 @@
+import matplotlib
 import pyro
 import pytest
 import torch
 
 torch.set_num_threads(1)
+matplotlib.use("Agg")
 
 
 @pytest.fixture(autouse=True)

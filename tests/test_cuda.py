@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import ppdeep
 from ppdeep import cuda, infer
+from ppdeep.diagnostics import draws
 from ppdeep.distributions import DeepBoltzmann, RestrictedBoltzmann
 
 pytestmark = pytest.mark.cuda
@@ -50,8 +52,8 @@ def test_a_model_from_a_cpu_gives_the_same_answers(case, tmp_path):
     np.testing.assert_allclose(*(m.sample(8000, seed=0).mean(0) / x.std(0) for m in (here, there)), atol=0.1)
     if "impute" not in case.lacks:
         holed = np.where(np.eye(1, x.shape[1]), np.nan, x[:1])
-        draws = (m.impute(holed, num_samples=2000, seed=0).mean(0) / x.std(0) for m in (here, there))
-        np.testing.assert_allclose(*draws, atol=0.2)
+        means = (m.impute(holed, num_samples=2000, seed=0).mean(0) / x.std(0) for m in (here, there))
+        np.testing.assert_allclose(*means, atol=0.2)
 
 
 def launches_of(monkeypatch, fit):
@@ -200,3 +202,51 @@ def test_a_replay_follows_a_changed_tensor_and_a_moved_parameter(home):
     assert svi.step() == 18
     loc.data = torch.ones_like(loc)
     assert svi.step() == 8
+
+
+@densities
+def test_draws_for_export_and_checks(case):
+    model, arrays = fitted(case).cuda(), case.arrays(lambda x: x[:30])
+    with model._running(0):
+        batch = model._rows(model._tables(arrays)).take(slice(None))
+        on_gpu = draws.of_family(model, batch, 50, 5, 4).groups
+    with model.cpu()._running(0):
+        on_cpu = draws.of_family(model, tuple(part.cpu() for part in batch), 50, 5, 4).groups
+    assert {g: {n: v.shape for n, v in held.items()} for g, held in on_gpu.items()} == {
+        g: {n: v.shape for n, v in held.items()} for g, held in on_cpu.items()
+    }
+    assert_close(*(groups["posterior"]["z1"].mean() for groups in (on_gpu, on_cpu)), atol=0.2, rtol=0)
+    assert "calibration" in ppdeep.diagnose(model.cuda(), *arrays, num_samples=100).checks
+
+
+TABLE = pd.DataFrame(
+    {
+        "size": np.exp(REAL[:, 0] / 10),
+        "count": COUNTS[:, 0],
+        "kind": np.array(list("abc"))[BITS[:, :2].sum(1).astype(int)],
+    }
+)
+
+
+@pytest.mark.parametrize("family", [ppdeep.DLGM, ppdeep.GPLVM, ppdeep.DeepGP])
+def test_tables(family, monkeypatch):
+    holed = TABLE.mask(np.eye(300, 3, dtype=bool))
+    arrays = (holed, REAL[:, 1]) if family is ppdeep.DeepGP else (holed,)
+    model = family.from_data(*arrays, num_inducing=8)
+    assert all(launches_of(monkeypatch, lambda **options: model.fit(*arrays, **options)))
+    if family is not ppdeep.DeepGP:
+        assert model.impute(holed).notna().all(axis=None) and model.sample(3).dtypes.equals(holed.dtypes)
+        assert np.isfinite(model.surprise(holed[:2], num_orders=1)).all(axis=None)
+    on_gpu = model.log_density(*arrays, seed=0).mean()
+    assert model.cpu().log_density(*arrays, seed=0).mean() == pytest.approx(on_gpu, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "guide"), [("DLGM", "AutoNormal"), ("GPLVM", "amortized"), ("DeepGP", "AutoNormal")]
+)
+def test_a_guide_is_replaced(family, guide):
+    case = (CASES | SUPERVISED)[family]
+    model = fitted(case).fit_guide(*case.arrays(), guide=guide, epochs=110, seed=0)
+    assert model.device.type == "cuda" and score(model, case) == pytest.approx(
+        score(fitted(case), case), abs=0.3
+    )

@@ -122,7 +122,7 @@ def plot_relevances(model: Any, *, layer: int = 0, ax: Any = None) -> Any:
 
 
 def _sheet(model: Any, lines: list[np.ndarray], shape: Any, ax: Any) -> Any:
-    """Lines of images on one canvas. Missing cells are red, and the gaps white."""
+    """Lines of images on one canvas. Missing cells are red, and the gaps grey."""
     import matplotlib
 
     held, side = model.formats[0].shape if model.formats else (), math.isqrt(model.dim)
@@ -135,7 +135,7 @@ def _sheet(model: Any, lines: list[np.ndarray], shape: Any, ax: Any) -> Any:
     low, high = np.nanpercentile(images, [0.5, 99.5])
     scaled = ((images - low) / ((high - low) or 1)).clip(0, 1)
     colours = np.where(np.isnan(scaled).any(-1, keepdims=True), matplotlib.colors.to_rgb("tab:red"), scaled)
-    padded = np.pad(colours, [(0, 0), (0, 0), (1, 0), (1, 0), (0, 0)], constant_values=1)
+    padded = np.pad(colours, [(0, 0), (0, 0), (1, 0), (1, 0), (0, 0)], constant_values=0.6)
     canvas = np.concatenate(list(np.concatenate(list(padded), 1)), 1)[1:, 1:]
     ax = axes(ax, (8, 0.2 + 7.5 * canvas.shape[0] / canvas.shape[1]))
     ax.imshow(canvas, interpolation="nearest")

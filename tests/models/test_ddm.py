@@ -307,3 +307,10 @@ def test_mixed_bounds_in_float32_and_in_a_prior():
     assert np.isfinite(model.log_density(model.sample(2000, seed=0)).values).all()
     dlgm = ppdeep.DLGM(2, 2, prior=model).fit(BANANA[:100], epochs=1, seed=0)
     assert (dlgm.transform(BANANA[:9]) > -1e-3).all()
+
+
+def test_a_skewed_marginal_does_not_shift_the_samples_of_many_correlated_columns():
+    x = torch.randn(3000, 1) + 0.3 * torch.randn(3000, 100)
+    model = ppdeep.DDM(100, 2, dist.Beta(0.5, 3.0)).fit(x, epochs=1, seed=0)
+    brightness = model.sample(2000, seed=0).mean(1)
+    assert abs(brightness.mean()) < 0.15 and abs(brightness.std() - 1) < 0.2
