@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ppdeep import diagnostics, distributions, infer, nn
+from ppdeep import diagnostics, distributed, distributions, infer, nn
 from ppdeep.diagnostics import compare, diagnose, to_arviz
 from ppdeep.infer import SVI, fit
 from ppdeep.models import (
@@ -41,6 +41,7 @@ __all__ = [
     "compare",
     "diagnose",
     "diagnostics",
+    "distributed",
     "distributions",
     "fit",
     "infer",

@@ -247,7 +247,9 @@ def _amortisation(family: Any, batch: Batch, log_weights: Tensor, group: int) ->
     loss = infer.VIMCO(max(2, group)) if isinstance(family, Beliefs) else infer.ImportanceWeighted(group)
     options: dict[str, Any] = {"optimizer": infer.adam(2e-3), "trace": False, "progress": False, "seed": 0}
     with isolated(tuned, training=False), unvalidated():
-        infer.fit(program.model, program.guide, program.batch, loss=loss, epochs=100, **options)
+        infer.fit(
+            program.model, program.guide, program.batch, loss=loss, epochs=100, distributed=False, **options
+        )
     after = torch.cat([log_weight for _, log_weight in program.weighed(len(log_weights))])
     return max(0.0, checks.bound(after, group) - checks.bound(log_weights[:, :_TUNED_ROWS], group))
 

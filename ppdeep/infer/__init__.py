@@ -11,10 +11,11 @@ from ppdeep.infer.denoising import Denoising
 from ppdeep.infer.discrete import NVIL, VIMCO, ReweightedWakeSleep, WakeSleep
 from ppdeep.infer.history import History
 from ppdeep.infer.importance import Estimate, importance_sample
-from ppdeep.infer.loop import DivergenceError, fit
+from ppdeep.infer.loop import fit
 from ppdeep.infer.losses import ELBO, ImportanceWeighted
 from ppdeep.infer.optimizers import NaturalGradient, adam
 from ppdeep.infer.penalties import DensityPenalties
+from ppdeep.infer.run import DivergenceError
 from ppdeep.infer.svi import SVI, EagerWarning
 
 __all__ = [

@@ -64,13 +64,14 @@ class Rows:
     def _whole(self) -> Batch:
         return self.take(slice(None))
 
-    def batches(self, shuffle: bool) -> Iterator[Batch]:
+    def batches(self, shuffle: bool | torch.Generator) -> Iterator[Batch]:
         if self.steps == 1:
             # In order, so that a guide may keep parameters for each row.
             yield self.take(slice(None)) if self.convert else self._whole
             return
         size = self.batch_size or len(self)
-        order: Any = torch.randperm(len(self), device="cpu").numpy() if shuffle else None
+        generator = None if isinstance(shuffle, bool) else shuffle
+        order: Any = torch.randperm(len(self), generator=generator, device="cpu").numpy() if shuffle else None
         if self.index is not None:
             order = self.index if order is None else self.index[order]
         if order is not None and all(getattr(array, "is_cuda", False) for array in self.arrays):
@@ -137,7 +138,7 @@ class Loader:
     def steps(self) -> int:
         return len(self._sizes)
 
-    def batches(self, shuffle: bool) -> Iterator[Batch]:
+    def batches(self, shuffle: bool | torch.Generator) -> Iterator[Batch]:
         for item in self.loader:
             batch = self.convert(tuple(item) if isinstance(item, tuple | list) else (item,))
             yield tuple(tensor.to(self.device) for tensor in batch)

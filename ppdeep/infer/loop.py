@@ -1,11 +1,11 @@
-"""The one training loop, behind every ``fit``."""
+"""`fit`, the way into the one training loop."""
 
 import inspect
 import math
 import numbers
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,20 @@ import pyro
 import torch
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ppdeep import files, recipes
-from ppdeep.infer.batches import Batch, Loader, Rows, as_batches
+from ppdeep import files
+from ppdeep.infer.batches import Loader, Rows, as_batches
 from ppdeep.infer.history import History
 from ppdeep.infer.optimizers import adam
-from ppdeep.infer.particles import draw
-from ppdeep.infer.schedule import SCHEDULES, Plateau, Schedule
-from ppdeep.infer.state import State, owner_of
-from ppdeep.infer.structure import RowTerms, global_latents
+from ppdeep.infer.run import Run
+from ppdeep.infer.schedule import SCHEDULES, Schedule
+from ppdeep.infer.state import owner_of
 from ppdeep.infer.svi import SVI, Precision
-from ppdeep.runtime import LOCK, forked, random_state, set_random_state, unused_seed, unvalidated
+from ppdeep.runtime import LOCK, forked, unused_seed
+from ppdeep.team import Team
 
 BATCH_SIZE = 128
 _STEPS_TO_REPAY_RECORDING = 100
-_STEPS_BETWEEN_SCORES = 50
-_STEPS_BETWEEN_GPU_READS = 64
-
-
-class DivergenceError(FloatingPointError):
-    """The loss stopped being finite. The parameters are back at their last good state."""
 
 
 def fit(
@@ -56,6 +49,7 @@ def fit(
     compile: bool | None = None,
     trace: bool = True,
     cuda_graph: bool = True,
+    distributed: bool = True,
     seed: int | None = None,
     progress: bool | None = None,
     checkpoint: files.PathLike | None = None,
@@ -76,6 +70,7 @@ def fit(
         before_score: called without autograd whenever the state is about to be scored and kept.
         device: ``"auto"`` is where the program's modules are, or else the data.
         precision, compile, trace, cuda_graph: as for `SVI`.
+        distributed: divide each batch among the processes of a ``torch.distributed`` group, if there is one.
         progress: show a bar; by default only in a terminal or notebook.
         checkpoint: a file to keep up to date, and to resume from if it exists.
         history: an earlier history to extend.
@@ -89,12 +84,14 @@ def fit(
         schedule=schedule,
         optimizer=optimizer,
     )
+    team = Team.of(distributed)
+    seed = team.gather(unused_seed() if seed is None else seed)[0]
     loss = pyro.infer.Trace_ELBO() if loss is None else loss
     modules = [owner for owner in map(owner_of, (model, guide, loss)) if owner is not None]
     held = (parameter.device for module in modules for parameter in module.parameters())
     train = as_batches(data, next(held, None) if device == "auto" else torch.device(device))
     torch.empty(0, device=train.device)  # a GPU has no generator to seed until it is first used
-    with LOCK, forked(unused_seed() if seed is None else seed):
+    with LOCK, forked(team.seed(seed)):
         for module in modules:
             module.to(train.device)
         takes_size = "num_data" in inspect.signature(getattr(model, "forward", model)).parameters
@@ -118,7 +115,7 @@ def fit(
                 f"{type(loss).__name__}'s value is no likelihood, so it cannot end a fit or choose its best "
                 "state. Give epochs or max_time without validation, or validation with a score function."
             )
-        return _Run(
+        return Run(
             svi,
             train,
             held_out,
@@ -132,7 +129,9 @@ def fit(
             Path(checkpoint) if checkpoint is not None else None,
             History() if history is None else history,
             started,
-        ).run(progress)
+            team,
+            seed,
+        ).run(progress if team.rank == 0 else False)
 
 
 def check_settings(**given: Any) -> None:
@@ -147,222 +146,3 @@ def check_settings(**given: Any) -> None:
         raise ValueError(f"schedule must be a function or one of {', '.join(SCHEDULES)}, not {schedule!r}.")
     if isinstance(given.get("optimizer"), PyroLRScheduler):
         raise ValueError("fit sets learning rates itself: pass a plain optimiser, and schedule=.")
-
-
-@dataclass
-class _Run:
-    svi: SVI
-    train: Rows | Loader
-    held_out: Rows | Loader | None
-    kwargs: dict[str, int]
-    schedule: Schedule
-    epochs: float
-    max_time: float
-    patience: int | None
-    score: Callable[..., Tensor] | None
-    before_score: Callable[[], Any] | None
-    checkpoint: Path | None
-    history: History
-    started: float
-    epoch: int = 0
-    step: int = 0
-    plateau: Plateau = field(default_factory=Plateau)
-    unscored: list[float] = field(default_factory=list)  # the losses of the epochs since the last score
-
-    def run(self, progress: bool | None) -> History:
-        self._prepare()
-        total = None if math.isinf(self.epochs) else self.epochs
-        hidden = None if progress is None else not progress
-        next_write = 0.0
-        try:
-            with unvalidated(), tqdm(total=total, initial=self.epoch, unit=" epochs", disable=hidden) as bar:
-                while not (reason := self._reason_to_stop()):
-                    record = self._train_epoch()
-                    self._judge(record)
-                    self.history.records.append(record)
-                    if self.checkpoint and ((now := self._seconds()) >= next_write or self._reason_to_stop()):
-                        self._write(self.checkpoint)
-                        next_write = now + 20 * (self._seconds() - now)  # at most a twentieth of the time
-                    shown = {"loss": record["loss"], "best": self.plateau.best}
-                    bar.set_postfix({k: f"{v:.3f}" for k, v in shown.items() if v < math.inf}, refresh=False)
-                    bar.update()
-            self.history.stopped = reason
-        except BaseException as error:
-            self.history.stopped = "diverged" if isinstance(error, DivergenceError) else "interrupted"
-            raise
-        finally:
-            self.state.restore(self.kept)
-        return self.history
-
-    def _prepare(self) -> None:
-        """Run the program once, so that lazy parameters exist, and take up a checkpoint if there is one."""
-        batch = next(self.train.batches(False))
-        self.state = State(self.svi, batch, self.kwargs)
-        getattr(self.svi.loss, "report", dict)()  # that run belongs to no epoch
-        self.scaled = self._read_structure(batch)
-        self.kept = self.state.snapshot()  # what the fit leaves behind if it ends now
-        self.first_epoch = int(self.history.records[-1]["epoch"]) if self.history.records else 0
-        self.history.best_epoch = None
-        if self.checkpoint and self.checkpoint.exists():
-            self._resume(self.checkpoint)
-        elif self.held_out is not None:
-            # The starting state competes too, so that a second fit cannot undo the first.
-            self.plateau.best = min(math.inf, self._validate(self.held_out))
-            self.history.best_epoch = self.first_epoch
-        if self.checkpoint and not self.checkpoint.parent.is_dir():
-            raise FileNotFoundError(f"The checkpoint's folder {self.checkpoint.parent} does not exist.")
-
-    def _read_structure(self, batch: Batch) -> bool:
-        """Whether a batch's loss stands for the whole data set. With global latents, it has to."""
-        if self.train.steps == 1 and (self.held_out is None or self.score):
-            return True
-        with self.state.evaluating():
-            self.row_terms = RowTerms(global_latents(self.svi.model, self.svi.guide, batch, self.kwargs))
-            with torch.no_grad(), self.row_terms:
-                draw(self.svi.model, self.svi.guide, batch, self.kwargs, None)
-        scaled = self.train.steps == 1 or self.row_terms.scale != 1
-        for name in () if scaled else self.row_terms.global_names:
-            raise ValueError(
-                f"Site '{name}' is shared by all rows, so a minibatch would overweigh its prior. "
-                "Give the model and guide a num_data argument, and scale the rows by num_data / len(batch)."
-            )
-        return scaled
-
-    def _seconds(self) -> float:
-        return time.perf_counter() - self.started
-
-    def _reason_to_stop(self) -> str:
-        if self.plateau.converged:
-            return "converged"
-        if self.epoch >= self.epochs:
-            return "epochs"
-        return "max_time" if self.step and self._seconds() >= self.max_time else ""
-
-    def _train_epoch(self) -> dict[str, float]:
-        planned = self.epochs * self.train.steps
-        window = 1 if self.train.device.type == "cpu" else _STEPS_BETWEEN_GPU_READS
-        pending: list[Tensor] = []
-        total, rows, rate, first, began = 0.0, 0, 0.0, self.step, self._seconds()
-        for batch in self.train.batches(True):
-            spent = max(self.step / planned, self._seconds() / self.max_time)
-            if spent >= 1 and self.step > first:
-                break
-            gradients = self.svi.gradients(*batch, **self.kwargs)
-            size = len(batch[0])
-            pending.append(gradients.loss * (size / len(self.train)) if self.scaled else gradients.loss)
-            self.step, rows = self.step + 1, rows + size
-            if len(pending) == window:
-                total += self._read(pending, batch)
-            rate = self.schedule(self.step - 1, min(spent, 1.0)) * self.plateau.rate
-            self.svi.apply(gradients, rate)
-        total += self._read(pending, batch)
-        self.epoch += 1
-        now = self._seconds()
-        affordable = (self.max_time - now) * (self.step - first) / (now - began)
-        if min(planned, affordable) < math.inf and self.step > 100:
-            # A fit that may stop early cannot count on its whole budget.
-            self.svi.expected_steps = min(planned - self.step, affordable) / (4 if self.patience else 1)
-        epoch = self.first_epoch + self.epoch
-        record = {"epoch": epoch, "step": self.step, "seconds": now, "rate": rate, "loss": total / rows}
-        return record | getattr(self.svi.loss, "report", dict)()
-
-    def _read(self, pending: list[Tensor], batch: Batch) -> float:
-        losses = [loss.item() for loss in pending] if len(pending) < 2 else torch.stack(pending).tolist()
-        pending.clear()
-        for position, loss in enumerate(losses):
-            if not math.isfinite(loss):
-                raise self._divergence(self.step - len(losses) + position + 1, batch)
-        return sum(losses)
-
-    def _divergence(self, step: int, batch: Batch | None) -> DivergenceError:
-        return DivergenceError(
-            f"The fit diverged at step {step}: {self.state.blame(batch)}. The last good state is kept. "
-            "Try a lower learning rate."
-        )
-
-    def _judge(self, record: dict[str, float]) -> None:
-        """Score the epoch, keep its state if it is the one to return, and let the plateau rule see it."""
-        self.unscored.append(record["loss"])
-        record["validation"] = math.nan
-        interval = max(_STEPS_BETWEEN_SCORES, (self.patience or 0) // 6)
-        if len(self.unscored) * self.train.steps < interval and not self._reason_to_stop():
-            return
-        if self.train.steps == 1 and hasattr(self.svi.loss, "settle"):
-            with torch.no_grad():
-                self.svi.loss.settle(
-                    self.svi.model, self.svi.guide, *next(self.train.batches(False)), **self.kwargs
-                )
-        if not self.state.is_finite():
-            raise self._divergence(self.step, None)
-        if self.before_score:
-            with torch.no_grad():
-                self.before_score()
-        if self.held_out is None:
-            score = sum(self.unscored) / len(self.unscored)
-            self.kept = self.state.snapshot()
-        else:
-            score = record["validation"] = self._validate(self.held_out)
-            if not (math.isfinite(score) or math.isfinite(self.plateau.best)):
-                raise ValueError(
-                    "The validation score is not finite. Look for NaN or huge values in its data."
-                )
-            if score < self.plateau.best:
-                self.kept, self.history.best_epoch = self.state.snapshot(), int(record["epoch"])
-        self.unscored = []
-        patience = self.patience or 2**62
-        if self.plateau.observe(score, self.step, patience) and self.plateau.mark < math.inf:
-            self.state.restore(self.kept)
-
-    def _validate(self, held_out: Rows | Loader) -> float:
-        total = 0.0
-        # The same noise each time, so that scores differ by the parameters alone.
-        with forked(0), torch.no_grad(), unvalidated(), self.state.evaluating():
-            for batch in held_out.batches(False):
-                if self.score:
-                    total += float(self.score(*batch))
-                else:
-                    with self.row_terms:
-                        total += self.svi.evaluate_loss(*batch, **self.kwargs) / self.row_terms.scale
-        return total / len(held_out)
-
-    def _write(self, path: Path) -> None:
-        counters = {"epoch": self.epoch, "step": self.step, "first_epoch": self.first_epoch}
-        run = {
-            "data": self.train.fingerprint(),
-            "counters": counters | {"unscored": self.unscored},
-            "seconds": self._seconds(),
-            "plateau": asdict(self.plateau),
-            "random": random_state(),
-            "training": self.state.export(),
-        }
-        files.write(
-            path, {**self.state.header(), "weights": self.kept, "history": asdict(self.history), "run": run}
-        )
-
-    def _resume(self, path: Path) -> None:
-        tree = files.read(path)
-        run = tree.get("run", {})
-        if not self.train.matches(run.get("data")):
-            raise ValueError(
-                f"{path} is no checkpoint of a fit on this data and batch size. Use another path."
-            )
-        if argument := recipes.difference(tree.get("recipe"), self.state.header().get("recipe")):
-            raise ValueError(f"{path} is a checkpoint of another model: they differ in {argument}.")
-        try:
-            ours, theirs = (
-                {name: t.shape for name, t in kept.items()} for kept in (self.kept, tree["weights"])
-            )
-            plateau, history = Plateau(**run["plateau"]), History(**tree["history"])
-            counters = [int(run["counters"][key]) for key in ("epoch", "step", "first_epoch")]
-            unscored, seconds = list(map(float, run["counters"]["unscored"])), float(run["seconds"])
-            set_random_state(run["random"])
-            self.state.load(run["training"], path)
-            if ours != theirs:
-                raise KeyError("weights")
-        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-            self.state.restore(self.kept)
-            raise ValueError(f"{path} has been altered: {error!r:.200}. Use another path.") from error
-        self.kept, self.plateau, self.unscored = tree["weights"], plateau, unscored
-        self.epoch, self.step, self.first_epoch = counters
-        vars(self.history).update(vars(history))
-        self.started -= seconds

@@ -170,7 +170,7 @@ class DDM(Unsupervised):
             partial(self._layer_model, nn.ModuleList([warp])),
             math.ceil(200 * 128 / max(128, len(codes))),
         )
-        infer.fit(program, self.guide, codes, epochs=epochs, **options)
+        infer.fit(program, self.guide, codes, epochs=epochs, distributed=False, **options)
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         rate = 0.006 * min(1.0, 40 / self.dim) ** 0.5

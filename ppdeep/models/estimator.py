@@ -21,6 +21,7 @@ from ppdeep.nn.mlp import Dense
 from ppdeep.nn.sites import qualified
 from ppdeep.parts import Part
 from ppdeep.runtime import LOCK, forked, isolated, seeded, unused_seed, unvalidated
+from ppdeep.team import Team
 
 _CHUNK_CELLS = 2**18
 _SAMPLE_CELLS = 2**21
@@ -34,6 +35,7 @@ class Estimator(Part):
     """
 
     likelihood: Likelihood
+    _is_copy = False  # whether another process has fitted the same model, and writes its files
     model: Any
     guide: Any
 
@@ -232,11 +234,12 @@ class Estimator(Part):
         **options: Any,
     ) -> Iterator[Job]:
         """Check the settings, read and split the data, and start from it if it is the first."""
+        team = Team.of(options.get("distributed", True))  # first: it picks this process's GPU
         if device == "auto":
             device = "cuda" if self.device.type == "cpu" and torch.cuda.is_available() else self.device
         options = {key: value for key, value in options.items() if value is not None or key == "patience"}
         check_settings(**options)
-        seed = unused_seed() if seed is None else seed
+        seed, self._is_copy = team.gather(unused_seed() if seed is None else seed)[0], team.rank > 0
         with LOCK:
             self.to(device)  # first: a GPU has no generator to seed until it is used
         with isolated(self, training=True), unvalidated(), forked(seed):
@@ -305,7 +308,12 @@ class Estimator(Part):
         return {"recipe": recipes.describe(self), "dtype": dtype, "formats": list(map(asdict, self.formats))}
 
     def save(self, path: files.PathLike) -> None:
-        """Write the whole model to one file, atomically; `ppdeep.load` opens it."""
+        """Write the whole model to one file, atomically; `ppdeep.load` opens it.
+
+        After a fit on several processes, rank 0 alone writes.
+        """
+        if self._is_copy:
+            return
         with isolated(self, training=False):
             weights = {f"model.{name}": tensor for name, tensor in self.state_dict().items()}
             files.write(path, self.file_header() | {"weights": weights, "history": asdict(self.history)})

@@ -188,6 +188,7 @@ class Guided(Estimator):
                     batch_size=len(train) if whole else 256,
                     seed=job.seed,
                     trace=False,
+                    distributed=job.options.get("distributed", True),
                     progress=False,
                 )
 

@@ -89,6 +89,8 @@ def tune(
     with isolated(contest, training=True), unvalidated(), forked(seed):
         contest.calibrate(*data)
         options: dict[str, Any] = {"optimizer": infer.adam(_RATE), "loss": infer.ELBO(), "batch_size": 256}
-        infer.fit(contest.model, lambda *_, **__: None, data, epochs=epochs, seed=seed, **options)
+        infer.fit(
+            contest.model, lambda *_, **__: None, data, epochs=epochs, distributed=False, seed=seed, **options
+        )
         contest.calibrate(*data)
     return contest.temperature

@@ -14,6 +14,7 @@ from ppdeep import files
 from ppdeep.distributions.boltzmann.gibbs import Gibbs
 from ppdeep.distributions.boltzmann.machine import MOST_STATES, Machine, State
 from ppdeep.runtime import LOCK, forked
+from ppdeep.team import Team
 
 _STRETCHES = 25  # of the path, each with its own spacing of temperatures
 _CHAINS_A_START = 4
@@ -95,6 +96,7 @@ class AIS:
         tolerance: stop once the two estimates, and their standard errors, are within this many nats.
         min_temperatures, max_temperatures: of the first round, and of the last that may be run.
         max_states: the most terms of an exact sum.
+        distributed: divide the chains among the processes of the default group, which must all make the call.
     """
 
     num_chains: int = 128
@@ -103,6 +105,7 @@ class AIS:
     max_temperatures: int = 16_000
     max_states: int = MOST_STATES
     seed: int = 0
+    distributed: bool = False
 
     def __post_init__(self) -> None:
         if self.num_chains < 2 * _CHAINS_A_START or min(self.min_temperatures, self.max_temperatures) < 1:
@@ -120,25 +123,27 @@ class AIS:
         settings = f"{self} {machine.biases[0].device} {[type(units).__name__ for units in machine.units]}"
         key = files.digest(settings, {str(i): t.detach().cpu().contiguous() for i, t in enumerate(held)})
         with LOCK, forked(self.seed):
-            if key not in _known:
+            if not all(Team.of(self.distributed).gather(key in _known)):
                 if machine.num_states <= self.max_states:
                     value = float(machine.log_sum())
                     _known[key] = LogPartition(value, 0.0, value, value)
                 else:
-                    _known[key] = self._estimate(machine, base(), starts)
+                    team, independent_units = Team.of(self.distributed), base()
+                    with forked(team.seed(self.seed) if team.rank else None):
+                        _known[key] = self._estimate(machine, independent_units, starts, team)
             _known.move_to_end(key)
             while len(_known) > _REMEMBERED:
                 _known.popitem(last=False)
             return _known[key]
 
-    def _estimate(self, machine: Machine, base: Machine, starts: Tensor | None) -> LogPartition:
+    def _estimate(self, machine: Machine, base: Machine, starts: Tensor | None, team: Team) -> LogPartition:
         betas = np.linspace(0, 1, min(self.min_temperatures, self.max_temperatures) + 1)
         while True:
-            chains = _from_base(machine, base, self.num_chains)
-            ahead = _log_weights(chains, betas)
+            chains = _from_base(machine, base, math.ceil(self.num_chains / team.size))
+            ahead = team.joined(_log_weights(chains, betas), 1)
             forward, forward_error, _ = log_mean(ahead.sum(0))
             begin = chains.state[0] if starts is None else starts
-            reverse, reverse_error, back = self._reverse(machine, base, begin, betas)
+            reverse, reverse_error, back = self._reverse(machine, base, begin, betas, team)
             both = [float(estimate + base.log_sum()) for estimate in (forward, reverse)]
             gap, error = abs(both[0] - both[1]), float(forward_error.maximum(reverse_error))
             count = len(betas) - 1
@@ -150,19 +155,18 @@ class AIS:
             )
 
     def _reverse(
-        self, machine: Machine, base: Machine, starts: Tensor, betas: np.ndarray
+        self, machine: Machine, base: Machine, starts: Tensor, betas: np.ndarray, team: Team
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each start's own estimate counts alike: pooling the weights would hide a start in a missed mode."""
-        groups = self.num_chains // _CHAINS_A_START
-        x = starts[torch.arange(groups, device=starts.device) * len(starts) // groups].repeat(
-            _CHAINS_A_START, 1
-        )
+        groups = math.ceil(self.num_chains // _CHAINS_A_START / team.size)
+        own = torch.arange(groups, device=starts.device) * team.size + team.rank
+        x = starts[own * len(starts) // (groups * team.size)].repeat(_CHAINS_A_START, 1)
         upper = machine.given(x)[0]
         above = anneal(upper, Machine(base.units[1:], base.biases[1:]), 1, 100 if upper.weights else 1)[0]
         chains = Gibbs(machine, {0: x} | {i + 1: state[0] for i, state in above.items()}, base)
         stretches = _log_weights(chains, betas[::-1])
-        estimates = -log_mean(stretches.sum(0).view(_CHAINS_A_START, groups))[0]
-        return estimates.mean(), estimates.std() / groups**0.5, stretches
+        estimates = team.joined(-log_mean(stretches.sum(0).view(_CHAINS_A_START, groups))[0], 0)
+        return estimates.mean(), estimates.std() / len(estimates) ** 0.5, team.joined(stretches, 1)
 
 
 _known: OrderedDict[str, LogPartition] = OrderedDict()
