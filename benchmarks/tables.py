@@ -22,7 +22,7 @@ STATSMODELS = ("anes96", "fair", "star98", "modechoice", "randhie")
 CONTINUOUS = ("iris", "wine", "breast_cancer", "diabetes", "star98", "macrodata")
 
 
-def real_table(name: str, most: int = 1500) -> pd.DataFrame:
+def real_table(name: str, most: int = 1000) -> pd.DataFrame:
     import statsmodels.api as sm
 
     if name in SKLEARN:
@@ -44,9 +44,9 @@ def _imputation(name: str, seed: int) -> list[float]:
             filled.append(peer.fit_transform((holed - center) / spread) * spread + center)
     errors = [np.mean(((guess - truth) / spread)[holes] ** 2) ** 0.5 for guess in filled]
     # Among 39 draws the true value's rank is uniform, once ties are broken at random.
-    draws, truth = np.stack(model.impute(holed[:500], num_samples=39, seed=seed)), truth[:500]
+    draws, truth = np.stack(model.impute(holed[:300], num_samples=39, seed=seed)), truth[:300]
     ranks = (draws < truth).sum(0) + random.random(truth.shape) * ((draws == truth).sum(0) + 1)
-    return [*errors, np.mean(np.abs(ranks / 40 - 0.5)[holes[:500]] < 0.45)]
+    return [*errors, np.mean(np.abs(ranks / 40 - 0.5)[holes[:300]] < 0.45)]
 
 
 def table_imputation(_: Path | None) -> None:
@@ -105,14 +105,13 @@ def _default_fit(family: str, name: str, seed: int) -> tuple[bool, float]:
 
 
 def default_fits(_: Path | None) -> None:
-    """200 fits on default settings: ten families, ten tables cut to 150 rows of 10 columns, two seeds"""
-    families = [name for name in ppdeep.__all__ if hasattr(getattr(ppdeep, name), "from_data")]
-    jobs = [
-        (family, name, seed)
-        for seed in range(2)
-        for name in (*SKLEARN, *STATSMODELS, "macrodata")
-        for family in families
+    """200 fits on default settings: ten families, eight tables cut to 150 rows of 10 columns, three seeds"""
+    slow, names = ("DBN", "DBM"), (*SKLEARN, *STATSMODELS[:4])
+    families = [
+        name for name in ppdeep.__all__ if hasattr(getattr(ppdeep, name), "from_data") and name not in slow
     ]
+    jobs = [(family, name, 0) for name in names[::2] for family in slow]
+    jobs += [(family, name, seed) for seed in range(3) for name in names for family in families]
     lines = []
     for job, (finite, seconds) in zip(jobs, in_processes(_default_fit, jobs), strict=True):
         lines.append({"family": job[0], "finite": finite, "seconds": seconds})

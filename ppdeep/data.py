@@ -109,6 +109,10 @@ def read(
     With ``labels``, its columns of text and categories become codes.
     """
     pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.Series) and len(data) == dim != 1:
+        raise ValueError(
+            f"{name} is a Series, which counts as one column. For a single row, pass frame.iloc[[i]]."
+        )
     if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
         table = _read_frame(data, known, name, labels)
     elif isinstance(data, Tensor):

@@ -15,12 +15,17 @@ ColumnType = dict[str, Any]
 
 _NUMBER = re.compile(r"[-+−(]?[$€£]?\s?[-+]?(?=[.,]?\d)[\d.,'’\s]+([eE][-+]?\d+)?\s?[%$€£)-]?")
 _DATE = re.compile(
-    r"(\d{4}-\d\d|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?:\d\d|\d\d?[ -]\w{3,9}[ -]\d{2,4})([ T:-].*)?"
+    r"(\d{4}-\d\d|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?:\d\d"
+    r"|\d\d?[ -]\w{3,9}[ -]\d{2,4}|\w{3,9}\.? \d\d?, \d{4})([ T:-].*)?"
 )
 _AS_CATEGORY = "If they are labels, say so by .astype('category')."
 
 
 def _without_blanks(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.remove_categories(
+            [v for v in column.dtype.categories if isinstance(v, str) and not v.strip()]
+        )
     if pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer"):
         return column
     return column.mask(np.array([isinstance(v, str) and not v.strip() for v in column.tolist()]))
@@ -117,10 +122,13 @@ def numbers(column: pd.Series, kind: ColumnType, where: str) -> np.ndarray:
         )
     seen = column.notna().to_numpy()
     codes = _labels(kind).get_indexer(column[seen]) if seen.any() else np.empty(0)
+    if (codes < 0).any() and column.dtype.kind in "iuf":  # a file whose text labels happen to be all digits
+        texts = [f"{value:g}" if value % 1 else str(int(value)) for value in column[seen]]
+        codes = np.maximum(codes, pd.Index(list(map(str, kind["labels"]))).get_indexer(texts))
     for position in np.flatnonzero(seen)[codes < 0][:1]:
         raise ValueError(
-            f"{where} holds {column.iloc[position]!r} at row {column.index[position]!r}, a label that training did "
-            "not see. Set it to NaN, or train on a pd.Categorical that lists every label."
+            f"{where} holds {column.tolist()[position]!r} at row {column.index[position]!r}, a label that "
+            "training did not see. Set it to NaN, or train on a pd.Categorical that lists every label."
         )
     found = np.full(len(column), np.nan)
     found[seen] = codes
@@ -154,6 +162,8 @@ def filled(column: pd.Series, holes: np.ndarray, values: np.ndarray, kind: Colum
         column = (
             column.astype(object) if not holes.all() else new.set_axis(column.index)
         )  # it had no type to keep
+    elif holes.all() and new.dtype.kind == "b" and column.dtype.kind == "f":
+        column = column.astype(object)
     elif "labels" not in kind and column.dtype.kind in "biuf":
         new = pd.Series(restored(new.to_numpy(float), {"dtype": str(column.dtype)}))
     column = column.copy()

@@ -243,3 +243,50 @@ def test_any_small_table_gives_finite_answers_in_its_own_types(family, columns, 
     assert filled.notna().all(axis=None) and filled.dtypes.equals(frame.dtypes)
     assert np.isfinite(model.log_density(filled, num_samples=8).values).all()
     assert np.isfinite(model.log_density(model.sample(3, seed=0), num_samples=8).values).all()
+
+
+def test_numbers_that_stand_for_labels_are_never_mixed():
+    t = FULL.height - 170
+    frame = pd.DataFrame(
+        {"t": t, "sign": np.where(t > 0, 1, -1), "zip": np.array([94111, 10001, 60601])[FULL.visits % 3]}
+    )
+    model = ppdeep.DLGM.from_data(frame, likelihood={"zip": "categorical"}).fit(frame, epochs=2, seed=0)
+    for found in (
+        model.sample(200, seed=0),
+        model.impute(frame[:20].mask(np.eye(20, 3) + np.eye(20, 3, -1) > 0), seed=0),
+    ):
+        assert set(found.sign) == {-1, 1} and set(found.zip) <= set(frame.zip)
+    with pytest.raises(ValueError, match="ordered=True"):
+        ppdeep.DLGM.from_data(FULL, likelihood={"city": "ordinal"})
+
+
+def test_amounts_that_are_often_zero():
+    frame = pd.DataFrame({"t": FULL.height, "claim": FULL.income.where(FULL.height > 174, 0) / 1e12})
+    model = ppdeep.DLGM.from_data(frame, latent_dims=1).fit(frame, epochs=60, seed=0)
+    assert model.likelihoods["claim"] == "censored"
+    assert (model.sample(4000, seed=0).claim == 0).mean() == pytest.approx(
+        (frame.claim == 0).mean(), abs=0.12
+    )
+    cells, grid = (
+        model.likelihood.parts[1](torch.zeros(1)),
+        torch.logspace(-8, 6, 5000, dtype=torch.float64)[:, None],
+    )
+    above = torch.trapezoid(cells.log_prob(grid).exp(), grid[:, 0])
+    assert (above + cells.log_prob(torch.zeros(1)).exp()).item() == pytest.approx(1, abs=1e-3)
+
+
+def test_compare_matches_columns_by_name():
+    first, second = FULL[["visits", "age"]], FULL[["age", "visits"]]
+    model = ppdeep.DLGM.from_data(first, likelihood={"age": "warped"})
+    assert (
+        len(
+            ppdeep.compare(
+                {"a": model, "b": ppdeep.DLGM.from_data(second, likelihood={"age": "warped"})}, first[:3]
+            )
+        )
+        == 2
+    )
+    with pytest.raises(ValueError, match="'visits', 'a' gives a probability mass"):
+        ppdeep.compare(
+            {"a": model, "b": ppdeep.DLGM.from_data(second, likelihood={"visits": "warped"})}, first
+        )

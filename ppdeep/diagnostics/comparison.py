@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_MEASURES = {True: "a probability mass", False: "a density", None: "a mass at 0 and a density above"}
+
 
 def compare(models: Mapping[str, Any], x: Any, y: Any = None, *, seed: int | None = 0, **options: Any) -> Any:
     """A DataFrame with a line for each model, best first, in nats a row.
@@ -52,13 +54,22 @@ def _check(models: Mapping[str, Any], y: Any) -> None:
         if hasattr(model, "sample") != (y is None):
             about = "y given x, so pass y" if y is None else "x alone, so pass no y"
             raise ValueError(f"{name!r} models {about}. The two kinds of model cannot be ranked together.")
-    (first, ours), *others = ((name, model.likelihood.discrete_columns()) for name, model in models.items())
+    (first, ours), *others = models.items()
     for name, theirs in others:
-        if len(ours) == len(theirs) and ours != theirs:
-            column = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b)
-            mass, density = (first, name) if ours[column] else (name, first)
-            held = models[first].formats
-            raise ValueError(
-                f"For {held[-1].column(column) if held else f'column {column}'}, {mass!r} gives a probability mass "
-                f"and {density!r} a density, which depends on the units. Give both the same kind of likelihood."
-            )
+        for column, a, b in _paired_columns(ours, theirs):
+            if a != b:
+                raise ValueError(
+                    f"For column {column!r}, {first!r} gives {_MEASURES[a]} and {name!r} {_MEASURES[b]}. A density "
+                    "depends on the units, so they cannot be ranked: give both the same kind of likelihood."
+                )
+
+
+def _paired_columns(*models: Any) -> list[tuple[Any, Any, Any]]:
+    """Each column with whether each of two models takes it as discrete; by name, if both know names."""
+    names = [model.formats[-1].columns if model.formats else None for model in models]
+    kinds = [model.likelihood.discrete_columns() for model in models]
+    ours, theirs = (
+        dict(zip(own if all(names) else range(len(k)), k, strict=True))
+        for own, k in zip(names, kinds, strict=True)
+    )  # type: ignore[arg-type]
+    return [(column, kind, theirs[column]) for column, kind in ours.items() if column in theirs]

@@ -59,6 +59,8 @@ class Diagnosis:
             if failed
             else "No check found a reason to distrust this fit."
         ]
+        if all(check.ok is None for check in self.checks.values()):
+            lines = ["Nothing could be checked."]
         for name, check in self.checks.items():
             label = f"  {({True: 'ok', False: 'FAIL', None: '-'})[check.ok]:<5}{name:<13}"
             lines.append(
@@ -122,7 +124,11 @@ def _of_program(found: Diagnosis, program: Program, history: infer.History | Non
         log_weights, layers = _weights_and_spreads(program, count)
         found.checks["rows"], found.khat = checks.guide_of_rows(log_weights)
         found.checks |= {"gap": checks.gap(log_weights, 1, None, dim), "collapse": checks.collapse(layers)}
-    elif not program.has_locals:  # a row's own latents would have seen it
+    elif program.has_locals:
+        found.checks["rows"] = checks.skipped(
+            "The guide has no distribution for each row's latents on their own."
+        )
+    else:  # with latents of its own, a row's prediction would have seen the row
         draws = of_program(program, _RANKED, 0, None)
         pairs = [(draws.groups["posterior_predictive"][name], x.cpu()) for name, x in draws.observed.items()]
         drawn = torch.cat([d.double().reshape(_RANKED, -1, 1) for d, _ in pairs], 1)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.infer import config_enumerate, infer_discrete
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ppdeep.diagnostics.programs import Program, at_points, is_data
@@ -44,6 +46,8 @@ class Draws:
 def _dims(site: Site, plate: str) -> list[str]:
     """Batch axes are named after their plates, and the others after the site."""
     rank, event = site["value"].dim(), site["fn"].event_dim
+    if site["infer"].get("_deterministic") and event == rank:  # its default, which says nothing of the plates
+        event = max(0, rank - len(site["cond_indep_stack"]))
     plates = {rank - event + frame.dim: frame for frame in site["cond_indep_stack"] if frame.vectorized}
     names = {
         axis: plate if frame.dim == row_dim(site) else frame.name
@@ -85,7 +89,7 @@ class _Reader:
         self.program, self.latent = program, exported(program)
         self.data = {site["name"]: site for site in program.probe.observed() if is_data(site)}
         draws.dims |= {name: _dims(site, program.plate) for name, site in (self.latent | self.data).items()}
-        draws.observed |= {name: site["value"] for name, site in self.data.items()}
+        draws.observed |= {name: _unmasked(site) for name, site in self.data.items()}
 
     def values(self, particles: Particles, sites: dict[str, Site], count: int | None) -> Group:
         def each(value: Tensor, like: Tensor) -> Tensor:
@@ -119,13 +123,27 @@ class _Reader:
             row_dim(site) is None and not site["is_observed"] for site in program.probe.model.values()
         )
         for count in [None] * total if shared or not program.has_locals else program.counts(total):
-            run = draw(
-                poutine.uncondition(program.model), at_points({}), program.batch, program.kwargs, count
-            )
+            run = draw(_Unobserve()(program.model), at_points({}), program.batch, program.kwargs, count)
             yield {
                 "prior": self.values(run, self.latent, count),
                 "prior_predictive": self.values(run, self.data, count),
             }
+
+
+class _Unobserve(Messenger):
+    """Pyro's ``uncondition`` would draw deterministic sites too, broadcast by their plates."""
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if is_data(msg) and not msg["infer"].get("_deterministic"):
+            msg.update(is_observed=False, value=None, done=False)
+
+
+def _unmasked(site: Site) -> Tensor:
+    """The data, with NaN where a mask hides it."""
+    value, mask = site["value"], site["mask"]
+    if not isinstance(mask, Tensor):
+        return value
+    return value.double().where(mask.reshape(mask.shape + (1,) * site["fn"].event_dim), torch.nan)
 
 
 def _compact(value: Tensor, like: Tensor) -> Tensor:
@@ -171,8 +189,17 @@ def of_chains(program: Program, samples: Group, prior_count: int, num_particles:
     reader.latent |= {name: program.probe.model[name] for name in samples}
     draws.dims |= {name: _dims(site, program.plate) for name, site in reader.latent.items()}
 
+    sites = program.probe.model
+    summed = [name for name, site in sites.items() if not site["is_observed"] and name not in samples]
+    depth = max((-frame.dim for site in sites.values() for frame in site["cond_indep_stack"]), default=0)
+
     def one(index: int) -> dict[str, Group]:
-        particles = program.run(guide=at_points({name: value[index] for name, value in samples.items()}))
+        values = {name: value[index] for name, value in samples.items()}
+        if summed:  # the discrete sites, which the chain has summed out
+            given = infer_discrete(config_enumerate(poutine.condition(program.model, values)), -1 - depth)
+            drawn = poutine.trace(given).get_trace(*program.batch, **program.kwargs).nodes
+            values |= {name: drawn[name]["value"] for name in summed}
+        particles = program.run(guide=at_points(values))
         chunk = reader.posterior(particles, None)
         log_p: Any = sum(log_prob_of(site).double().sum() for site in particles.model.values())
         chunk["sample_stats"] = {"lp": log_p[None]}
@@ -192,7 +219,11 @@ def of_family(family: Any, batch: Batch, count: int, prior_count: int, num_parti
         return _without_guide(family, batch[0], count, prior_count)
     program = Program.of_family(family, batch)
     if not isinstance(family, DBN):
-        return of_program(program, count, prior_count, num_particles)
+        draws = of_program(program, count, prior_count, num_particles)
+        for drawn in (draws.groups[group] for group in ("prior_predictive", "posterior_predictive")):
+            for part in (part for values in drawn.values() for part in values.split(64)):
+                part.copy_(family.likelihood.clipped(part.to(family.device)))  # as `sample` gives them
+        return draws
     draws = of_program(program, count, 0, num_particles)
     stats, log_z = draws.groups["sample_stats"], family.log_partition().value
     stats["row_log_p"] -= log_z

@@ -67,6 +67,8 @@ def to_arviz(
         raise ValueError("Pass a ppdeep family, an MCMC run, or your own model with guide=.")
     with evaluating(seed):
         program = Program.of_user(model, guide, data, kwargs)
+        if log_likelihood:
+            program.check_pointwise()
         count, prior_count = _counts(sampling.cells_a_draw(program), num_draws, num_prior_draws)
         particles = (
             num_particles or (16 if program.has_globals and program.guides_rows else 256)
@@ -134,8 +136,7 @@ def _of_family(
     attrs = {"inference": "variational", "note": _VARIATIONAL}
     if isinstance(family, Undirected | DDM):
         attrs = {"inference": "exact" if isinstance(family, DDM) else "independent chains"}
-    seen = ~batch[-1].isnan().all(1).cpu().numpy()  # ArviZ cannot leave out a row that holds nothing
-    return _wrapped(draws, attrs, coords, keep=log_likelihood, scored=seen)
+    return _wrapped(draws, attrs, coords, keep=log_likelihood)
 
 
 def _size(family: Any, row: tuple) -> tuple[int, int]:
@@ -167,6 +168,8 @@ def _of_chains(
     with evaluating(seed):
         first = at_points({name: value[0, 0] for name, value in samples.items()})
         program = Program.of_user(mcmc.kernel.model, first, *arguments)
+        if log_likelihood:
+            program.check_pointwise()
         cells = chains * sampling.cells_a_draw(program)
         most = num_draws or max(_FEWEST_DRAWS, USUAL_CELLS // cells)
         kept = np.arange(0, length, -(-length // most))
@@ -198,7 +201,6 @@ def _wrapped(
     chains: int = 1,
     plate: str = "row",
     keep: bool = True,
-    scored: np.ndarray | None = None,
 ) -> Any:
     import arviz
     import xarray
@@ -217,11 +219,12 @@ def _wrapped(
         found = found.assign_coords(
             {dim: given.get(str(dim), np.arange(size)) for dim, size in found.sizes.items()}
         )
-        return (
-            found.isel(row=scored)
-            if group == "log_likelihood" and scored is not None and not scored.all()
-            else found
-        )
+        for name in variables.keys() & draws.observed.keys() if group == "log_likelihood" else ():
+            # ArviZ cannot leave out a row that holds nothing.
+            seen = ~torch.atleast_1d(draws.observed[name]).isnan()
+            if not (seen := seen.reshape(len(seen), -1).any(1).cpu().numpy()).all():
+                found = found.isel({draws.dims[name][0]: seen})
+        return found
 
     groups: dict[str, Any] = (
         draws.groups | {"observed_data": draws.observed} | ({} if keep else {"log_likelihood": {}})

@@ -59,12 +59,14 @@ def plot_latents(
     """Rows in two dimensions of a layer, with the posterior's one-σ ellipses for some, if the model has a guide.
 
     Args:
-        color: a label or a number for each row.
+        color: a label or a number for each row, or the name of a column.
         dims: by default the two along which the rows vary most.
     """
     from matplotlib.collections import EllipseCollection
 
     rows = model._rows([model._table(x, scored=False)])
+    if isinstance(color, str):
+        color = x[color]
     if color is not None and len(color) != len(rows):
         raise ValueError(f"color needs {len(rows)} entries, not {len(color)}.")
     chosen = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
@@ -164,15 +166,22 @@ def plot_imputations(
 
 
 def plot_predictions(
-    model: DeepGP, x: Any, y: Any = None, *, along: int = 0, output: int = 0, ax: Any = None
+    model: DeepGP, x: Any, y: Any = None, *, along: Any = 0, output: int = 0, ax: Any = None
 ) -> Any:
     """The predictive median with its 50% and 90% bands along one input, and the data. Others sit at a central row."""
     inputs = _array(
         model._rows(model._tables([x], {"x": model._columns()["x"]})).take(slice(None))[0]
     ).astype(float)
-    low, high = inputs[:, along].min(), inputs[:, along].max()
-    grid = np.tile(np.quantile(inputs, 0.5, axis=0, method="lower"), (200, 1))
-    grid[:, along] = np.linspace(1.15 * low - 0.15 * high, 1.15 * high - 0.15 * low, len(grid))
+    known = (model.formats and model.formats[0].columns) or []
+    along = known.index(along) if isinstance(along, str) else along
+    low, high = np.nanmin(inputs[:, along]), np.nanmax(inputs[:, along])
+    line = np.linspace(
+        max(1.15 * low - 0.15 * high, 0 if low >= 0 else -np.inf), 1.15 * high - 0.15 * low, 200
+    )
+    if known and "labels" in (model.formats[0].types or [{}] * len(known))[along]:
+        line = np.arange(high + 1)
+    grid = np.tile(np.nanquantile(inputs, 0.5, axis=0, method="lower"), (len(line), 1))
+    grid[:, along] = line
     levels = model.predict(grid, num_samples=256).quantile([0.05, 0.25, 0.5, 0.75, 0.95])
     bands, ax = levels.reshape(5, len(grid), -1)[..., output], axes(ax)
     for k, label in enumerate(["90%", "50%"]):

@@ -64,6 +64,10 @@ def is_data(site: Site) -> bool:
     return site["is_observed"] and not isinstance(site["fn"], dist.Unit)
 
 
+def plates_of(site: Site) -> tuple[str, ...]:
+    return tuple(sorted(frame.name for frame in site["cond_indep_stack"]))
+
+
 @contextmanager
 def evaluating(seed: int | None) -> Iterator[None]:
     """For a user's program, whose parameters stay in Pyro's store."""
@@ -96,15 +100,20 @@ class Program:
     def of_user(
         cls, model: Callable, guide: Callable, data: tuple, kwargs: dict[str, Any] | None
     ) -> "Program":
-        """If all data lies in one plate, that plate holds the rows, whatever its name."""
+        """Unless a plate is named so, the rows are the one that holds data and latents, or else all the data."""
         batch = tuple(
             as_rows(a).take(slice(None))[0] if hasattr(a, "__array__") and np.ndim(a) else a for a in data
         )
-        observed = cls(_AsRows(None)(model), guide, batch, kwargs or {}).probe.observed()
-        plates = {tuple(f.name for f in site["cond_indep_stack"]) for site in observed if is_data(site)}
+        probe = cls(_AsRows(None)(model), guide, batch, kwargs or {}).probe
+        plates = {plates_of(site) for site in probe.observed() if is_data(site)}
         if not plates:
             raise ValueError("The model observes nothing. Pass the data that its obs= takes.")
-        name = min(plates)[0] if len(plates) == 1 and len(min(plates)) == 1 else None
+        plates = (
+            plates & {plates_of(site) for site in probe.model.values() if not site["is_observed"]} - {()}
+            or plates
+        )
+        named = any(row_dim(site) is not None for site in probe.observed())
+        name = min(plates)[0] if len(plates) == 1 and len(min(plates)) == 1 and not named else None
         return cls(_AsRows(name)(model), _AsRows(name)(guide), batch, kwargs or {}, plate=name or "rows")
 
     def run(self, count: int | None = None, guide: Callable | None = None) -> Particles:
@@ -163,16 +172,29 @@ class Program:
     def pointwise(self, particles: Particles, num_particles: int) -> dict[str, Tensor]:
         """The log-likelihood of each observation given a run's global sites, with each row's latents integrated out."""
         data = [site for site in particles.observed() if is_data(site)]
-        if not self.has_locals:
-            return {
-                s["name"]: dist.util.scale_and_mask(s["fn"].log_prob(s["value"]), mask=s["mask"])
-                for s in data
-            }
+        local = [site["name"] for site in data if self.has_locals and row_dim(site) is not None]
+        plain = {
+            site["name"]: dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
+            for site in data
+            if site["name"] not in local
+        }
+        if not local:
+            return plain
         guide = self.given_globals(particles)
         with forked(0):  # the same noise for each draw, so that the draws differ by the global sites alone
             weights = [_log_weights(self.run(count, guide), count) for count in self.counts(num_particles)]
-        local = next(site for site in data if row_dim(site) is not None)
-        return {local["name"]: torch.cat(weights).logsumexp(0) - math.log(num_particles)}
+        return {"+".join(local): torch.cat(weights).logsumexp(0) - math.log(num_particles)} | plain
+
+    def check_pointwise(self) -> None:
+        """A likelihood given an observation's own latents would flatter az.loo."""
+        sites = self.probe.model.values()
+        plates = {plates_of(site) for site in sites if is_data(site)} - {()}
+        for site in sites:
+            if not site["is_observed"] and row_dim(site) is None and plates_of(site) in plates:
+                raise ValueError(
+                    f"Each observation has its own '{site['name']}', which can be integrated out only in the one "
+                    "leftmost plate named 'rows'. Name it so, or pass log_likelihood=False."
+                )
 
     def global_log_probs(self, particles: Particles, pointwise: dict[str, Tensor]) -> tuple[Any, Any]:
         """log p(globals, data) and log q(globals). A guide that draws all latents jointly gives those of all."""
@@ -181,7 +203,7 @@ class Program:
                 [s for s in side.values() if row_dim(s) is None]
                 for side in (particles.model, particles.guide)
             ]
-            start: Any = sum(term.double().sum() for term in pointwise.values())
+            start: Any = sum(term.double().sum() for term in list(pointwise.values())[:1])  # the rows' own
         else:
             terms = [
                 [s for s in side.values() if not s["infer"].get("from_prior")]

@@ -1,5 +1,6 @@
 """Simulation-based calibration (Talts et al. 2018): does inference recover latents that the model itself drew?"""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from ppdeep.models.estimator import Estimator
 from ppdeep.runtime import LOCK, seeded
 
 _DRAWS, _THINNING = 39, 3
+_MOST_WINDOWS = 400
 
 
 @dataclass
@@ -70,7 +72,7 @@ def simulate_ranks(
             which is fitted anew to each simulated data set, and so has to be small.
         data: your model's arguments. What it observes is replaced by simulated values.
         guide: for your model, an autoguide factory, or an MCMC kernel such as ``pyro.infer.NUTS``.
-        steps: of SVI or of warm-up, for each simulation.
+        steps: of warm-up, or of SVI once its loss has stopped falling fast, for each simulation.
     """
     if num_simulations < 25:
         raise ValueError(f"A test of uniformity needs at least 25 simulations, not {num_simulations}.")
@@ -81,6 +83,8 @@ def simulate_ranks(
         raise ValueError(
             f"{type(model).__name__} has no guide for each row. For its global sites, pass its .model."
         )
+    if isinstance(guide, torch.nn.Module):
+        raise ValueError(f"Each simulation needs a new guide: pass guide={type(guide).__name__}, uncalled.")
     ranks = defaultdict(list)
     with LOCK, seeded(seed):
         for _ in range(num_simulations):
@@ -122,6 +126,11 @@ def _variational(program: Any, factory: Any, steps: int) -> dict[str, Tensor]:
     guide = factory(program)
     guide._pyro_name = "simulation"  # or it would take the weights of the user's own autoguide from the store
     svi = infer.SVI(program, guide, infer.adam(0.1), Trace_ELBO(), compile=False)
+    last = math.inf
+    for _ in range(_MOST_WINDOWS):  # under a wide prior, the posterior can be far from the start
+        if (loss := sum(svi.step() for _ in range(25)) / 25) > last - 0.25:
+            break
+        last = loss
     for step in range(steps):
         svi.apply(svi.gradients(), 1 - step / steps)
     with torch.no_grad():

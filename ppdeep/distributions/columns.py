@@ -37,8 +37,8 @@ class BentCells(Cells):
         super().__init__(straight.base, straight.dtype, straight.shift, straight.scale)
         self.straight, self.bend = straight, bend
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "BentCells":
-        return BentCells(self.straight.expand(batch_shape), self.bend)
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
+        return type(self)(self.straight.expand(batch_shape), self.bend)
 
     def in_units(self, value: Tensor) -> Tensor:
         return self.bend.inverse(self.straight.in_units(value))
@@ -60,6 +60,35 @@ class BentCells(Cells):
         return (
             self.straight.cell_log_prob(self.bend.forward(value)) + self.bend.log_slope(value).to(self.dtype)
         ) * seen
+
+
+class _ByQuantiles(Cells):
+    """Cells whose moments have no closed form."""
+
+    def _quantiles(self) -> Tensor:
+        levels = (torch.arange(16, dtype=torch.float64, device=self.base.loc.device) + 0.5) / 16
+        return self.in_units(self.base.icdf(levels.view(-1, *[1] * self.base.loc.dim())))
+
+    @property
+    def mean(self) -> Tensor:
+        """From 16 quantiles, as is the variance."""
+        return self._quantiles().mean(0)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._quantiles().var(0, correction=0)
+
+
+class CensoredCells(_ByQuantiles, BentCells):
+    """`BentCells` that are raised to 0 if they fall below it."""
+
+    def in_units(self, value: Tensor) -> Tensor:
+        return super().in_units(value).clamp(min=0)
+
+    def cell_log_prob(self, value: Tensor) -> Tensor:
+        zero = (self.bend.forward(torch.zeros_like(self.bend.pivot)) - self.shift) / self.scale  # type: ignore[operator]
+        below = torch.special.log_ndtr((zero - self.base.loc) / self.base.scale)
+        return below.to(self.dtype).where(value == 0, super().cell_log_prob(value))
 
 
 class Steps(NamedTuple):
@@ -88,7 +117,7 @@ class Steps(NamedTuple):
         return (self.first + place + beyond).clamp(self.least, self.most)
 
 
-class SteppedCells(Cells):
+class SteppedCells(_ByQuantiles):
     """Whole numbers: a normal variable, cut by `Steps`. It computes in float64, as narrow steps cancel."""
 
     def __init__(self, base: Normal, steps: Steps, dtype: torch.dtype) -> None:
@@ -104,19 +133,6 @@ class SteppedCells(Cells):
 
     def in_units(self, value: Tensor) -> Tensor:
         return self.steps.number_at(value)
-
-    def _quantiles(self) -> Tensor:
-        levels = (torch.arange(16, dtype=torch.float64, device=self.base.loc.device) + 0.5) / 16
-        return self.in_units(self.base.icdf(levels.view(-1, *[1] * self.base.loc.dim())))
-
-    @property
-    def mean(self) -> Tensor:
-        """From 16 quantiles, as is the variance."""
-        return self._quantiles().mean(0)
-
-    @property
-    def variance(self) -> Tensor:
-        return self._quantiles().var(0, correction=0)
 
     def cell_log_prob(self, value: Tensor) -> Tensor:
         seen, steps = ~value.isnan(), self.steps

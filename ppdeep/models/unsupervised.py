@@ -66,7 +66,9 @@ class Unsupervised(Estimator):
             table = data.read(x, labels=True)
             overrides = dict.fromkeys(table.format.columns or (), given) if isinstance(given, str) else given
             options["likelihood"] = likelihood_for(table, overrides or {})
-            return cls(table.values.shape[1], **options)._started_on([x])
+            model = cls(table.values.shape[1], **options)
+            model.formats = [table.format]
+            return model._started_on([x])
         loader = isinstance(x, DataLoader)
         chunks = (b[0] for b in Loader(x, torch.device("cpu")).batches(False)) if loader else [x]
         tables = (data.read(chunk, labels=True).values for chunk in chunks)

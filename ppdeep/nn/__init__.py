@@ -9,7 +9,7 @@ from ppdeep.nn.likelihood import Likelihood
 from ppdeep.nn.mixed import LIKELIHOODS, Mixed
 from ppdeep.nn.mlp import MLP
 from ppdeep.nn.priors import MixturePrior, NormalPrior, Prior, VampPrior
-from ppdeep.nn.skewed import Ordinal, Warped
+from ppdeep.nn.skewed import Censored, Ordinal, Warped
 
 __all__ = [
     "LIKELIHOODS",
@@ -17,6 +17,7 @@ __all__ = [
     "Bernoulli",
     "BoltzmannLayers",
     "Categorical",
+    "Censored",
     "Conditional",
     "DiagonalGuide",
     "FeatureKernel",

@@ -68,7 +68,11 @@ class TableInputs(Inputs):
 
     def requirement_of(self, column: int) -> str:
         kind = "one of the training data's labels" if self.num_categories[column] else "a finite number"
-        return kind if self.has_holes[column] else f"{kind}: this input was never missing in training"
+        return (
+            kind
+            if self.has_holes[column]
+            else f"{kind}: this input was never missing in training. Fill it, or train with such holes"
+        )
 
     def invalid(self, x: Tensor) -> Tensor:
         counts, has_holes = self.limits

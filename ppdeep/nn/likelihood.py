@@ -126,8 +126,8 @@ class Likelihood(Columns):
         """The output that fits the training data best without knowing the row."""
         return self.blank.new_zeros(self.num_outputs)
 
-    def discrete_columns(self) -> list[bool]:
-        """For each column, whether it gets a probability mass, and not a density."""
+    def discrete_columns(self) -> list[bool | None]:
+        """For each column, whether it gets a probability mass, and not a density; ``None`` for some of each."""
         return [self.discrete] * self.dim
 
     def scorable(self) -> Columns:

@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from ppdeep.data import Table
 from ppdeep.distributions import Cells
 from ppdeep.distributions.columns import JoinedCells
+from ppdeep.limits import MOST_CATEGORIES
 from ppdeep.nn.continuous import Gaussian, StudentT
 from ppdeep.nn.discrete import Bernoulli, Categorical, GreyLevels, NegativeBinomial, Poisson
 from ppdeep.nn.likelihood import Likelihood, Summary
-from ppdeep.nn.skewed import USUAL_LEVELS, Ordinal, Warped
+from ppdeep.nn.skewed import USUAL_LEVELS, Censored, Ordinal, Warped
 from ppdeep.parts import choose
 
 LIKELIHOODS: dict[str, type[Likelihood]] = {
     "gaussian": Gaussian,
     "student_t": StudentT,
     "warped": Warped,
+    "censored": Censored,
     "bernoulli": Bernoulli,
     "categorical": Categorical,
     "integer": Ordinal,
@@ -56,8 +58,12 @@ class Mixed(Likelihood):
                 self.parts.append(_CODED[given]([num_categories[column] for column in group]))  # type: ignore[index]
             else:
                 self.parts.append(choose(given, LIKELIHOODS, Likelihood, "A column's likelihood"))
-        if any(part.is_open or part.is_random or isinstance(part, Mixed) for part in self.parts):
-            raise ValueError("A column's likelihood needs its num_categories, and cannot have a noise_prior.")
+        for part, group in zip(self.parts, self.groups, strict=True):
+            if part.is_open or part.is_random or isinstance(part, Mixed):
+                fault = (
+                    "needs its num_categories" if part.is_open else "cannot have a noise_prior, or be Mixed"
+                )
+                raise ValueError(f"In a table of several likelihoods, that of column {group[0]} {fault}.")
         self.discrete = all(part.discrete for part in self.parts)
 
     def build(self, dim: int) -> None:
@@ -84,10 +90,11 @@ class Mixed(Likelihood):
         return next(part for part, group in zip(self.parts, self.groups, strict=True) if column in group)
 
     def requirement_of(self, column: int) -> str:
-        return self._part_of(column).requirement
+        needs = self._part_of(column).requirement.partition(". ")[0]
+        return f"{needs}. For other values, train with likelihood={{column: 'warped'}}"
 
-    def discrete_columns(self) -> list[bool]:
-        return [self._part_of(column).discrete for column in range(self.dim)]
+    def discrete_columns(self) -> list[bool | None]:
+        return [self._part_of(column).discrete_columns()[0] for column in range(self.dim)]
 
     def invalid(self, x: Tensor) -> Tensor:
         return self._each("invalid", x)[..., self.order]
@@ -136,34 +143,53 @@ def _kind(values: np.ndarray, held: Mapping[str, Any]) -> str:
         )
     if np.isin(values, (0, 1)).all():
         return "bernoulli"
+    zeros = np.mean(values == 0) > 0.05 and np.sum(values == 0) > 2 and values.min() == 0
     if not (np.isfinite(values).all() and (values % 1 == 0).all() and np.abs(values).max() < 2**53):
-        return "warped"
+        return "censored" if zeros else "warped"
     if np.ptp(values) < USUAL_LEVELS:
         return "integer"
-    return (
-        "negative_binomial" if values.min() in (0, 1) and np.median(values) < USUAL_LEVELS / 4 else "warped"
-    )
+    if values.min() in (0, 1) and np.median(values[values > 0]) < USUAL_LEVELS / 4:
+        return "negative_binomial"
+    return "censored" if zeros else "warped"
+
+
+def _as_labels(values: np.ndarray, held: dict[str, Any], wanted: Any, name: Any) -> dict[str, Any]:
+    """The type of a frame's column of numbers, if they stand for labels: by request, or as just two far apart."""
+    distinct = np.unique(values)
+    is_pair = len(distinct) == 2 and len(values) >= 20 and np.ptp(distinct) != 1 and wanted is None
+    if not held or "labels" in held or not np.isfinite(distinct).all() or not (is_pair or wanted in _CODED):
+        return held
+    if len(distinct) > MOST_CATEGORIES:
+        raise ValueError(f"Column {name!r} has {len(distinct)} labels; the limit is {MOST_CATEGORIES}.")
+    return held | {"labels": distinct.tolist(), "ordered": wanted == "ordinal"}
 
 
 def likelihood_for(table: Table, overrides: Mapping[Any, Any]) -> str | Likelihood:
-    """What suits each column of a table, but for the ``overrides``, which go by its name or position."""
-    dim = table.values.shape[1]
+    """What suits each column of a table, but for the ``overrides``, which go by its name or position.
+
+    Numbers that stand for labels are marked as such in the table's format.
+    """
+    dim, cells = (
+        table.values.shape[1],
+        table.values.cpu().numpy() if isinstance(table.values, Tensor) else table.values,
+    )
     names, types = table.format.columns or list(range(dim)), table.format.types or [{}] * dim
     if unknown := [key for key in overrides if key not in names]:
         raise ValueError(f"likelihood names {unknown}, and the columns are {names}.")
     kinds, counts = [], []
-    for position, (name, held) in enumerate(zip(names, types, strict=True)):
-        values = np.array(
-            table.values[:, position].tolist()
-            if isinstance(table.values, Tensor)
-            else table.values[:, position],
-            float,
-        )
+    for position, name in enumerate(names):
+        values = cells[:, position].astype(float)
         values = values[~np.isnan(values)]
+        held = types[position] = _as_labels(values, types[position], overrides.get(name), name)
         kinds.append(kind := overrides.get(name, _kind(values, held)))
-        if "labels" in held and kind not in (*_CODED, _kind(values, held)):
+        if "labels" in held and kind not in (
+            "categorical",
+            _kind(values, held),
+            *["ordinal"] * held.get("ordered", 0),
+        ):
             raise ValueError(
-                f"Column {name!r} holds labels, so its likelihood is 'categorical' or 'ordinal'."
+                f"Column {name!r} holds labels, so its likelihood is 'categorical'; or 'ordinal', if it is a "
+                "pd.Categorical with ordered=True."
             )
         largest = values[np.isfinite(values)].max(initial=1)
         counts.append((len(held.get("labels", ())) or int(largest) + 1) if kind in _CODED else 0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ppdeep.distributions import Cells
-from ppdeep.distributions.columns import Bend, BentCells, SteppedCells, Steps
+from ppdeep.distributions.columns import Bend, BentCells, CensoredCells, SteppedCells, Steps
 from ppdeep.distributions.integrated import Purpose
 from ppdeep.nn.continuous import LEAST_NOISE, Gaussian
 from ppdeep.nn.likelihood import Likelihood, Summary
@@ -110,6 +110,27 @@ class Warped(Gaussian):
     def clipped(self, x: Tensor) -> Tensor:
         low, high = self.extremes
         return torch.where(low == high, low, x.clamp(min=torch.where(low >= 0, 0.0, -math.inf).to(x)))
+
+
+class Censored(Warped):
+    """Amounts that are often exactly 0: a `Warped` variable, of which all that lies below 0 counts as 0."""
+
+    requirement = "a finite number, and not negative"
+
+    def __init__(self, noise: float = 0.5, min_noise: float | None = None) -> None:
+        super().__init__(noise, min_noise)
+        self.integrates = ("density",)
+
+    def invalid(self, x: Tensor) -> Tensor:
+        return x.isinf() | (x < 0)
+
+    def discrete_columns(self) -> list[bool | None]:
+        return [None] * self.dim
+
+    def forward(self, output: Tensor) -> Cells:
+        return CensoredCells(Gaussian.forward(self, output), Bend(*self.bend))
+
+    integrated = Likelihood.integrated
 
 
 def _shares(codes: Tensor, size: int) -> Tensor:

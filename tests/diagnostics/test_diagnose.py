@@ -179,7 +179,7 @@ def test_compare_ranks_by_paired_differences(good):
 
 def test_compare_refuses_what_cannot_be_ranked():
     mass, density = fitted(CASES["SigmoidBeliefNet"]), ppdeep.DLGM(3)
-    with pytest.raises(ValueError, match="'mass' gives a probability mass and 'density' a density"):
+    with pytest.raises(ValueError, match="'density' gives a density and 'mass' a probability mass"):
         ppdeep.compare({"density": density, "mass": mass}, BITS)
     for other, reason in [(ppdeep.DeepGP(1), "pass y"), (ppdeep.DenoisingAutoencoder(2), "no density")]:
         with pytest.raises(ValueError, match=reason):

@@ -142,3 +142,46 @@ def test_a_subsampling_plate_is_refused():
 
     with pytest.raises(ValueError, match="subsamples"):
         ppdeep.to_arviz(model, Y, guide=lambda y: None)
+
+
+def test_several_plates_masks_and_deterministic_sites():
+    def model(y, w):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("a", len(y)):
+            z = pyro.sample("z", dist.Normal(mean, 1.0))
+            pyro.sample("y", dist.Normal(pyro.deterministic("twice", 2 * z) / 2, 1.0), obs=y)
+        with pyro.plate("b", len(w)), pyro.poutine.mask(mask=w > 0):
+            pyro.sample("w", dist.Normal(mean, 1.0), obs=w)
+
+    def guide(y, w):
+        mean = pyro.sample("mean", dist.Normal(1.0, 0.1))
+        with pyro.plate("a", len(y)):
+            pyro.sample("z", dist.Normal((mean + y) / 2, 0.5**0.5))  # the exact posterior
+
+    idata = ppdeep.to_arviz(model, Y[:4], torch.tensor([1.0, 0.0, 2.0]), guide=guide, num_draws=5)
+    means = idata.posterior["mean"].values[..., None]
+    np.testing.assert_allclose(
+        idata.log_likelihood["y"], stats.norm.logpdf(Y[:4].numpy(), means, 2**0.5), rtol=1e-4
+    )
+    np.testing.assert_allclose(idata.log_likelihood["w"], stats.norm.logpdf([1, 2], means), rtol=1e-4)
+    np.testing.assert_array_equal(idata.observed_data["w"], [1, np.nan, 2])
+    np.testing.assert_array_equal(idata.prior["twice"], 2 * idata.prior["z"])
+    assert idata.prior["twice"].dims == ("chain", "draw", "a")
+    terms = (
+        stats.norm.logpdf(means[..., 0])
+        + idata.log_likelihood["y"].sum("a")
+        + idata.log_likelihood["w"].sum("b")
+    )
+    np.testing.assert_allclose(idata.sample_stats["log_p"], terms, rtol=1e-4)
+
+
+def test_nuts_with_a_site_that_it_sums_out():
+    def mixture(y):
+        gap = pyro.sample("gap", dist.LogNormal(1.5, 0.2))
+        with pyro.plate("rows", len(y)):
+            side = pyro.sample("side", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+            pyro.sample("y", dist.Normal(gap * (2 * side - 1), 0.5), obs=y)
+
+    y, mcmc = torch.tensor([-5.0, 5.0] * 5), MCMC(NUTS(mixture), 20, 20, disable_progbar=True)
+    mcmc.run(y)
+    np.testing.assert_allclose(ppdeep.to_arviz(mcmc).posterior_predictive["y"].mean("draw")[0], y, atol=0.7)
