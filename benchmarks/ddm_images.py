@@ -82,10 +82,10 @@ def ddm_mnist(folder: Path | None) -> None:
     data, marginal = load(folder, "mnist"), dist.Beta(0.015, 0.8)
     train, valid, test = data["x_train"][:58_000], data["x_train"][58_000:], data["x_test"]
     print(f"  Gaussian: {_gaussian_bits(train, valid, test):.2f} bits a pixel", flush=True)
-    penalties = DensityPenalties(30, anneal_from=(0.3, 0.8), anneal_steps=200)
+    penalties = DensityPenalties(100, anneal_from=(0.3, 0.8), anneal_steps=300)
     recipes = {
-        "onto": {"epochs": 3},
-        "sigmoid": {"epochs": 2, "batch_size": 256, "loss": penalties, "optimizer": adam(3e-3)},
+        "onto": {"epochs": 16, "batch_size": 256},
+        "sigmoid": {"epochs": 15, "batch_size": 256, "loss": penalties, "optimizer": adam(2e-3)},
     }
     for architecture, options in recipes.items():
         model = ppdeep.DDM(784, 3, marginal, architecture, levels=256).fit(
