@@ -27,17 +27,18 @@ DRAWS, PRIOR_DRAWS = 1000, 100
 def _plain(model: Any, guide: Any, *data: torch.Tensor, particles: int = 1) -> None:
     """The same groups by Predictive, and a loop for the likelihood. With several particles it redraws GP noise."""
     with pyro.validation_enabled(False):
-        posterior = Predictive(guide, num_samples=DRAWS)(*data)
-        posterior = {name: value for name, value in posterior.items() if "unconstrained" not in name}
+        drawn = Predictive(guide, num_samples=DRAWS)(*data)
+        shapes = {
+            n: site["value"].shape
+            for n, site in poutine.trace(guide).get_trace(*data).iter_stochastic_nodes()
+        }
+        posterior = {n: v.view(DRAWS, *shapes[n]) for n, v in drawn.items() if "unconstrained" not in n}
         Predictive(poutine.uncondition(model), posterior)(*data)
         Predictive(poutine.uncondition(model), num_samples=PRIOR_DRAWS)(*data)
         for draw in range(DRAWS):
             values = {name: value[draw] for name, value in posterior.items()}
             if particles > 1:
-                values = {
-                    n: torch.randn(particles, *v.shape) if "noise" in n else v.squeeze(0)
-                    for n, v in values.items()
-                }
+                values |= {n: torch.randn(particles, *shapes[n]) for n in values if n.endswith("_noise")}
             trace = poutine.trace(poutine.condition(model, values)).get_trace(*data)
             log_likelihood = trace.nodes["obs"]["fn"].log_prob(trace.nodes["obs"]["value"])
             torch.atleast_2d(log_likelihood).logsumexp(0).sub(math.log(particles))

@@ -290,3 +290,11 @@ def test_compare_matches_columns_by_name():
         ppdeep.compare(
             {"a": model, "b": ppdeep.DLGM.from_data(second, likelihood={"visits": "warped"})}, first
         )
+
+
+@pytest.mark.parametrize(("validation", "rows"), [("auto", 60), (0.1, 54)])
+def test_a_default_fit_ends_on_all_rows_unless_the_caller_held_some_out(validation, rows, monkeypatch):
+    frame, sizes, fit = FULL[["height", "grade"]][:60], [], ppdeep.infer.fit
+    monkeypatch.setattr(ppdeep.infer, "fit", lambda *a, **k: sizes.append(len(a[2])) or fit(*a, **k))
+    model = ppdeep.DLGM.from_data(frame, hidden_dims=8).fit(frame, validation=validation, patience=1, seed=0)
+    assert (sizes[0], sizes[-1]) == (54, rows) and model.history.stopped == "converged"

@@ -66,10 +66,8 @@ def _check(models: Mapping[str, Any], y: Any) -> None:
 
 def _paired_columns(*models: Any) -> list[tuple[Any, Any, Any]]:
     """Each column with whether each of two models takes it as discrete; by name, if both know names."""
-    names = [model.formats[-1].columns if model.formats else None for model in models]
+    names: list[Any] = [model.formats[-1].columns if model.formats else None for model in models]
     kinds = [model.likelihood.discrete_columns() for model in models]
-    ours, theirs = (
-        dict(zip(own if all(names) else range(len(k)), k, strict=True))
-        for own, k in zip(names, kinds, strict=True)
-    )  # type: ignore[arg-type]
+    keys = names if all(names) else [range(len(own)) for own in kinds]
+    ours, theirs = (dict(zip(*pair, strict=True)) for pair in zip(keys, kinds, strict=True))
     return [(column, kind, theirs[column]) for column, kind in ours.items() if column in theirs]

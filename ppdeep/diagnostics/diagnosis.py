@@ -137,12 +137,8 @@ def _of_program(found: Diagnosis, program: Program, history: infer.History | Non
 
 
 def _globals(program: Program, count: int) -> Check:
-    ratios = []
-    for _ in range(count):
-        particles = program.run()
-        pointwise = program.pointwise(particles, 8) if program.has_locals else {}
-        ratios.append(torch.sub(*program.global_log_probs(particles, pointwise)))
-    return checks.guide_of_globals(torch.stack(ratios))
+    stats = [chunk["sample_stats"] for chunk in program.global_draws(count, 8)]
+    return checks.guide_of_globals(torch.cat([found["log_p"] - found["log_q"] for found in stats]))
 
 
 def _weights_and_spreads(program: Program, count: int) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:

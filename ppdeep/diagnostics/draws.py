@@ -11,16 +11,15 @@ from pyro.infer import config_enumerate, infer_discrete
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ppdeep.diagnostics.programs import Program, at_points, is_data
+from ppdeep.diagnostics.programs import Group, Program, at_points, is_data
 from ppdeep.distributions.integrated import mark_of
 from ppdeep.infer.batches import Batch
 from ppdeep.infer.particles import Particles, Site, draw, is_point, log_prob_of, row_dim
+from ppdeep.infer.replay import replayed
 from ppdeep.models import DBN, DDM
 from ppdeep.models.undirected import Undirected
 
 _POOL = 2048  # rows that an annealed sampler makes, for prior draws to be picked from
-
-Group = dict[str, Tensor]
 
 
 @dataclass
@@ -122,12 +121,18 @@ class _Reader:
         shared = any(
             row_dim(site) is None and not site["is_observed"] for site in program.probe.model.values()
         )
-        for count in [None] * total if shared or not program.has_locals else program.counts(total):
+
+        def chunk(count: int | None = None) -> dict[str, Group]:
             run = draw(_Unobserve()(program.model), at_points({}), program.batch, program.kwargs, count)
-            yield {
+            return {
                 "prior": self.values(run, self.latent, count),
                 "prior_predictive": self.values(run, self.data, count),
             }
+
+        if program.has_locals and not shared:
+            return map(chunk, program.counts(total))
+        one = replayed(chunk, total)
+        return (one() for _ in range(total))
 
 
 class _Unobserve(Messenger):
@@ -162,18 +167,10 @@ def of_program(program: Program, count: int, prior_count: int, num_particles: in
     draws = Draws()
     reader = _Reader(program, draws)
 
-    def with_globals() -> dict[str, Group]:
-        particles = program.run()
-        chunk = reader.posterior(particles, None)
-        if num_particles or not program.has_locals:
-            pointwise = program.pointwise(particles, num_particles or 1)
-            log_p, log_q = program.global_log_probs(particles, pointwise)
-            chunk["log_likelihood"] = {name: value[None] for name, value in pointwise.items()}
-            chunk.setdefault("sample_stats", {}).update(log_p=log_p[None], log_q=log_q[None])
-        return chunk
-
     if program.has_globals:
-        draws.collect(count, (with_globals() for _ in range(count)))
+        draws.collect(
+            count, program.global_draws(count, num_particles, lambda run: reader.posterior(run, None))
+        )
     else:
         draws.collect(count, (reader.posterior(program.run(k), k) for k in program.counts(count)))
         stats = draws.groups["sample_stats"]

@@ -1,6 +1,7 @@
 """Draws as ArviZ takes them."""
 
 import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from ppdeep.parts import sizes
 
 USUAL_CELLS, MOST_CELLS = 2**25, 2**28
 _USUAL_DRAWS, _FEWEST_DRAWS, _PRIOR_DRAWS = 1000, 100, 100
-_VARIATIONAL = (
-    "These are independent draws from a variational guide. Their r-hat and ESS look perfect however wrong the "
-    "guide is; ppdeep.diagnose reads log_p and log_q instead."
-)
+_VARIATIONAL = {
+    "inference": "variational",
+    "note": "These are independent draws from a guide. Their r-hat and ESS look perfect however wrong it is; "
+    "ppdeep.diagnose reads log_p and log_q instead.",
+}
 _NO_POSTERIOR = (
     "This model has no posterior over parameters that all rows share, so each draw has the same log-likelihood, "
     "and az.loo and az.compare mean nothing for it. Compare on held-out rows with ppdeep.compare; "
@@ -58,38 +60,48 @@ def to_arviz(
     """
     for name, given in {"num_draws": num_draws, "num_particles": num_particles}.items():
         sizes(1 if given is None else given, name)
-    settings = num_draws, num_prior_draws, log_likelihood, num_particles, seed
+    wanted = _Request(num_draws, num_prior_draws, log_likelihood, num_particles)
     if isinstance(model, Estimator):
-        return _of_family(model, data, *settings)
-    if isinstance(model, MCMC):
-        return _of_chains(model, data, kwargs, *settings)
-    if guide is None:
-        raise ValueError("Pass a ppdeep family, an MCMC run, or your own model with guide=.")
+        return _of_family(model, data, wanted, seed)
     with evaluating(seed):
-        program = Program.of_user(model, guide, data, kwargs)
-        if log_likelihood:
-            program.check_pointwise()
-        count, prior_count = _counts(sampling.cells_a_draw(program), num_draws, num_prior_draws)
-        particles = (
-            num_particles or (16 if program.has_globals and program.guides_rows else 256)
-        ) * log_likelihood
-        draws = sampling.of_program(program, count, prior_count, particles)
-        if log_likelihood and not program.has_globals:
-            _repeat(draws, program.pointwise(program.probe, particles), count)
-    return _wrapped(
-        draws, {"inference": "variational", "note": _VARIATIONAL}, plate=program.plate, keep=log_likelihood
-    )
+        if isinstance(model, MCMC):
+            return _of_chains(model, data, kwargs, wanted)
+        if guide is None:
+            raise ValueError("Pass a ppdeep family, an MCMC run, or your own model with guide=.")
+        return _of_program(Program.of_user(model, guide, data, kwargs), wanted)
 
 
-def _counts(cells: int, num_draws: int | None, num_prior_draws: int | None) -> tuple[int, int]:
-    count = num_draws or min(_USUAL_DRAWS, max(_FEWEST_DRAWS, USUAL_CELLS // cells))
-    prior_count = min(count, _PRIOR_DRAWS) if num_prior_draws is None else num_prior_draws
-    if (count + prior_count) * cells > MOST_CELLS:
-        raise ValueError(
-            f"{count + prior_count} draws of {cells} numbers each exceed the export's limit of 2²⁸ numbers. "
-            "Pass fewer rows, or a smaller num_draws."
-        )
-    return count, prior_count
+@dataclass(frozen=True)
+class _Request:
+    num_draws: int | None
+    num_prior_draws: int | None
+    log_likelihood: bool
+    num_particles: int | None
+
+    def counts(self, cells: int) -> tuple[int, int]:
+        """Posterior and prior draws, if each holds this many numbers."""
+        count = self.num_draws or min(_USUAL_DRAWS, max(_FEWEST_DRAWS, USUAL_CELLS // cells))
+        prior_count = min(count, _PRIOR_DRAWS) if self.num_prior_draws is None else self.num_prior_draws
+        if (count + prior_count) * cells > MOST_CELLS:
+            raise ValueError(
+                f"{count + prior_count} draws of {cells} numbers each exceed the export's limit of 2²⁸ numbers. "
+                "Pass fewer rows, or a smaller num_draws."
+            )
+        return count, prior_count
+
+    def particles(self, *, guided_each_draw: bool) -> int:
+        return (self.num_particles or (16 if guided_each_draw else 256)) if self.log_likelihood else 0
+
+
+def _of_program(program: Program, wanted: _Request) -> Any:
+    if wanted.log_likelihood:
+        program.check_pointwise()
+    count, prior_count = wanted.counts(sampling.cells_a_draw(program))
+    particles = wanted.particles(guided_each_draw=program.has_globals and program.guides_rows)
+    draws = sampling.of_program(program, count, prior_count, particles)
+    if particles and not program.has_globals:
+        _repeat(draws, program.pointwise(program.probe, particles), count)
+    return _wrapped(draws, _VARIATIONAL, plate=program.plate, keep=wanted.log_likelihood)
 
 
 def _repeat(draws: Draws, pointwise: dict[str, Tensor], count: int) -> None:
@@ -97,15 +109,7 @@ def _repeat(draws: Draws, pointwise: dict[str, Tensor], count: int) -> None:
     draws.groups["log_likelihood"] = {name: v.cpu().expand(count, *v.shape) for name, v in pointwise.items()}
 
 
-def _of_family(
-    family: Any,
-    data: tuple,
-    num_draws: int | None,
-    num_prior_draws: int | None,
-    log_likelihood: bool,
-    num_particles: int | None,
-    seed: int | None,
-) -> Any:
+def _of_family(family: Any, data: tuple, wanted: _Request, seed: int | None) -> Any:
     if isinstance(family, DenoisingAutoencoder):
         raise ValueError("An autoencoder has no posterior to export. Its to_dlgm(x) has.")
     tables = family._scored_tables(data)
@@ -114,18 +118,20 @@ def _of_family(
         each, shared = _size(family, rows.take(slice(1)))
         most = max(1, (USUAL_CELLS // _FEWEST_DRAWS - shared) // each)
         chosen = np.arange(len(rows))
-        if num_draws is None and len(rows) > most:
+        if wanted.num_draws is None and len(rows) > most:
             chosen = np.linspace(0, len(rows) - 1, most).round().astype(int)
             message = (
                 f"Only {most} evenly spaced rows of {len(rows)} are exported. Give num_draws to get all."
             )
             warnings.warn(message, ExportWarning, stacklevel=3)
         batch = rows.take(chosen)
-        count, prior_count = _counts(each * len(chosen) + shared, num_draws, num_prior_draws)
-        draws = sampling.of_family(family, batch, count, prior_count, (num_particles or 16) * log_likelihood)
+        count, prior_count = wanted.counts(each * len(chosen) + shared)
+        draws = sampling.of_family(family, batch, count, prior_count, wanted.particles(guided_each_draw=True))
         obs = family._site("obs")
-        if log_likelihood and "log_likelihood" not in draws.groups:
-            _repeat(draws, {obs: family._log_density_of(batch, num_particles or 256)}, count)
+        if wanted.log_likelihood and "log_likelihood" not in draws.groups:
+            _repeat(
+                draws, {obs: family._log_density_of(batch, wanted.particles(guided_each_draw=False))}, count
+            )
     if len(chosen) < len(rows):  # they are no longer those of the posterior that the guide was fitted to
         draws.groups["sample_stats"] = {k: v for k, v in draws.groups["sample_stats"].items() if "row" in k}
     draws.dims[obs] = ["row", "column"]
@@ -133,10 +139,10 @@ def _of_family(
     if len(batch) > 1:
         draws.groups["constant_data"], draws.dims["x"] = {"x": batch[0]}, ["row", "input"]
         coords["input"] = _labels(tables[0].format.columns, None)
-    attrs = {"inference": "variational", "note": _VARIATIONAL}
+    attrs = _VARIATIONAL
     if isinstance(family, Undirected | DDM):
         attrs = {"inference": "exact" if isinstance(family, DDM) else "independent chains"}
-    return _wrapped(draws, attrs, coords, keep=log_likelihood)
+    return _wrapped(draws, attrs, coords, keep=wanted.log_likelihood)
 
 
 def _size(family: Any, row: tuple) -> tuple[int, int]:
@@ -150,32 +156,22 @@ def _size(family: Any, row: tuple) -> tuple[int, int]:
     return sampling.cells_a_draw(program) - shared + 3, shared
 
 
-def _of_chains(
-    mcmc: MCMC,
-    data: tuple,
-    kwargs: dict[str, Any] | None,
-    num_draws: int | None,
-    num_prior_draws: int | None,
-    log_likelihood: bool,
-    num_particles: int | None,
-    seed: int | None,
-) -> Any:
+def _of_chains(mcmc: MCMC, data: tuple, kwargs: dict[str, Any] | None, wanted: _Request) -> Any:
     if getattr(mcmc, "_samples", None) is None or getattr(mcmc.kernel, "model", None) is None:
         raise ValueError("Run the MCMC first, with a kernel that was built from a model.")
     samples = mcmc.get_samples(group_by_chain=True)
     chains, length = next(iter(samples.values())).shape[:2]
     arguments = (data, kwargs) if data or kwargs else (mcmc._args, mcmc._kwargs)
-    with evaluating(seed):
-        first = at_points({name: value[0, 0] for name, value in samples.items()})
-        program = Program.of_user(mcmc.kernel.model, first, *arguments)
-        if log_likelihood:
-            program.check_pointwise()
-        cells = chains * sampling.cells_a_draw(program)
-        most = num_draws or max(_FEWEST_DRAWS, USUAL_CELLS // cells)
-        kept = np.arange(0, length, -(-length // most))
-        prior_count = _counts(cells, len(kept), num_prior_draws)[1]
-        flat = {name: value[:, kept].flatten(0, 1) for name, value in samples.items()}
-        draws = sampling.of_chains(program, flat, prior_count, (num_particles or 256) * log_likelihood)
+    first = at_points({name: value[0, 0] for name, value in samples.items()})
+    program = Program.of_user(mcmc.kernel.model, first, *arguments)
+    if wanted.log_likelihood:
+        program.check_pointwise()
+    cells = chains * sampling.cells_a_draw(program)
+    most = wanted.num_draws or max(_FEWEST_DRAWS, USUAL_CELLS // cells)
+    kept = np.arange(0, length, -(-length // most))
+    prior_count = replace(wanted, num_draws=len(kept)).counts(cells)[1]
+    flat = {name: value[:, kept].flatten(0, 1) for name, value in samples.items()}
+    draws = sampling.of_chains(program, flat, prior_count, wanted.particles(guided_each_draw=False))
     if all("divergences" in found for found in mcmc._diagnostics):
         diverging = np.stack([np.isin(kept, found["divergences"]) for found in mcmc._diagnostics])
         draws.groups["sample_stats"]["diverging"] = torch.from_numpy(diverging).flatten()

@@ -20,11 +20,14 @@ from ppdeep import cuda
 from ppdeep.infer.batches import Batch, as_rows
 from ppdeep.infer.particles import Particles, Site, draw, is_point, log_prob_of, row_dim, varies_by_particle
 from ppdeep.infer.proposal import fitted_guide
+from ppdeep.infer.replay import replayed
 from ppdeep.models.beliefs import Beliefs
 from ppdeep.models.directed import Directed
 from ppdeep.runtime import LOCK, forked, seeded, unvalidated
 
 _CELLS = 2**22
+
+Group = dict[str, Tensor]
 
 
 class _DrawGlobals(Messenger):
@@ -148,42 +151,109 @@ class Program:
         most = max(1, cuda.room(_CELLS, self.probe.device) // (rows * self.width))
         return [min(most, total - done) for done in range(0, total, most)]
 
-    def given_globals(self, particles: Particles) -> Callable:
-        """The guide with the global sites held at those of a run. If it has none for rows, they keep their prior."""
-        if not self.guides_rows:
-            latent = [s for s in particles.model.values() if not s["is_observed"] and row_dim(s) is None]
-            if not any(site["infer"].get("from_prior") for site in particles.guide.values()):
-                return at_points({site["name"]: site["value"] for site in latent})
+    def given_globals(self, values: Group) -> Callable:
+        """The guide with its global sites at these values. If it has none for rows, they keep their prior."""
+        if not (
+            self.guides_rows or any(site["infer"].get("from_prior") for site in self.probe.guide.values())
+        ):
+            return at_points({name: value for name, value in values.items() if name in self.probe.model})
         held = poutine.Trace()
-        for name, site in particles.guide.items():
-            if row_dim(site) is None:
-                held.add_node(name, **site)
+        for name in values.keys() & self.probe.guide.keys():
+            held.add_node(name, **self.probe.guide[name] | {"value": values[name]})
         return poutine.replay(self.guide, trace=held)
 
     def weighed(self, total: int) -> Iterator[tuple[Particles, Tensor]]:
         """Chunks of particles with their log weights [K, N]. Global sites are integrated out, or else held."""
         run = partial(draw, self.model, args=self.batch, kwargs=self.kwargs, purpose="density")
         first = run(guide=self.guide, count=None)
-        guide = self.given_globals(first) if first.shares_draws() else self.guide
+        guide = self.given_globals(self.global_values(first)) if first.shares_draws() else self.guide
         for count in self.counts(total):
             particles = run(guide=guide, count=count)
             yield particles, _log_weights(particles, count)
 
-    def pointwise(self, particles: Particles, num_particles: int) -> dict[str, Tensor]:
-        """The log-likelihood of each observation given a run's global sites, with each row's latents integrated out."""
-        data = [site for site in particles.observed() if is_data(site)]
-        local = [site["name"] for site in data if self.has_locals and row_dim(site) is not None]
-        plain = {
-            site["name"]: dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), mask=site["mask"])
-            for site in data
-            if site["name"] not in local
+    def global_values(self, particles: Particles) -> Group:
+        sites = (self.probe.guide | self.probe.model).items()
+        drawn = particles.guide | particles.model
+        return {
+            name: drawn[name]["value"]
+            for name, site in sites
+            if not site["is_observed"] and row_dim(site) is None
         }
-        if not local:
-            return plain
-        guide = self.given_globals(particles)
-        with forked(0):  # the same noise for each draw, so that the draws differ by the global sites alone
-            weights = [_log_weights(self.run(count, guide), count) for count in self.counts(num_particles)]
-        return {"+".join(local): torch.cat(weights).logsumexp(0) - math.log(num_particles)} | plain
+
+    def _in_rows(self) -> list[str]:
+        """The data that has latents of its own."""
+        return [
+            s["name"]
+            for s in self.probe.observed()
+            if self.has_locals and is_data(s) and row_dim(s) is not None
+        ]
+
+    def _plain_terms(self, particles: Particles) -> Group:
+        data = [
+            site for site in particles.observed() if is_data(site) and site["name"] not in self._in_rows()
+        ]
+        return {
+            s["name"]: dist.util.scale_and_mask(s["fn"].log_prob(s["value"]), mask=s["mask"]) for s in data
+        }
+
+    def _integrated(self, num_particles: int, values: Group) -> Group:
+        """Call it on the same noise for each draw, so that the draws differ by the global sites alone."""
+        guide = self.given_globals(values)
+        weights = [_log_weights(self.run(count, guide), count) for count in self.counts(num_particles)]
+        return {"+".join(self._in_rows()): torch.cat(weights).logsumexp(0) - math.log(num_particles)}
+
+    def pointwise(self, particles: Particles, num_particles: int) -> Group:
+        """Each observation's log-likelihood given a run's global sites, with the rows' latents integrated out."""
+        with forked(0):
+            rows = self._integrated(num_particles, self.global_values(particles)) if self._in_rows() else {}
+        return rows | self._plain_terms(particles)
+
+    def global_draws(
+        self,
+        count: int,
+        num_particles: int | None,
+        read: Callable[[Particles], dict[str, Group]] = lambda _: {},
+    ) -> Iterator[dict[str, Group]]:
+        """What ``read`` makes of each run, with its `pointwise` terms, and log p and log q of its global sites.
+
+        A guide that draws all latents jointly gives log p and log q of them all. Without ``num_particles``,
+        whatever needs the rows' latents integrated out is left out.
+        """
+        points = any(row_dim(site) is not None and is_point(site["fn"]) for site in self.probe.guide.values())
+        apart = self.has_locals and (self.guides_rows or not points)
+
+        def log_prob(sites: dict[str, Site]) -> Tensor:
+            kept = (
+                s
+                for s in sites.values()
+                if (row_dim(s) is None if apart else not s["infer"].get("from_prior"))
+            )
+            return torch.stack([log_prob_of(site).double().sum() for site in kept]).sum(0, keepdim=True)
+
+        def first() -> tuple[dict[str, Group], Group]:
+            chunk = read(particles := self.run())
+            chunk["log_likelihood"] = {
+                name: term[None] for name, term in self._plain_terms(particles).items()
+            }
+            if num_particles or not apart:
+                chunk.setdefault("sample_stats", {}).update(
+                    log_p=log_prob(particles.model), log_q=log_prob(particles.guide)
+                )
+            return chunk, self.global_values(particles)
+
+        run, integrate = replayed(first, count), None
+        if num_particles and self._in_rows():
+            integrate = replayed(
+                partial(self._integrated, num_particles), count, self.global_values(self.probe)
+            )
+        for _ in range(count):
+            chunk, values = run()
+            if integrate:
+                with forked(0):
+                    ((name, term),) = integrate(values).items()
+                chunk["log_likelihood"][name] = term[None]
+                chunk["sample_stats"]["log_p"] = chunk["sample_stats"]["log_p"] + apart * term.double().sum()
+            yield chunk
 
     def check_pointwise(self) -> None:
         """A likelihood given an observation's own latents would flatter az.loo."""
@@ -195,27 +265,6 @@ class Program:
                     f"Each observation has its own '{site['name']}', which can be integrated out only in the one "
                     "leftmost plate named 'rows'. Name it so, or pass log_likelihood=False."
                 )
-
-    def global_log_probs(self, particles: Particles, pointwise: dict[str, Tensor]) -> tuple[Any, Any]:
-        """log p(globals, data) and log q(globals). A guide that draws all latents jointly gives those of all."""
-        if self.has_locals and (self.guides_rows or not self._has_point_rows(particles)):
-            terms = [
-                [s for s in side.values() if row_dim(s) is None]
-                for side in (particles.model, particles.guide)
-            ]
-            start: Any = sum(term.double().sum() for term in list(pointwise.values())[:1])  # the rows' own
-        else:
-            terms = [
-                [s for s in side.values() if not s["infer"].get("from_prior")]
-                for side in (particles.model, particles.guide)
-            ]
-            start = 0.0
-        log_p, log_q = (sum(log_prob_of(site).double().sum() for site in sites) for sites in terms)
-        return log_p + start, log_q
-
-    @staticmethod
-    def _has_point_rows(particles: Particles) -> bool:
-        return any(row_dim(site) is not None and is_point(site["fn"]) for site in particles.guide.values())
 
 
 def _log_weights(particles: Particles, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,12 +16,14 @@ from ppdeep import infer
 from ppdeep.infer.automatic import as_factory
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.infer.particles import Particles
+from ppdeep.infer.schedule import SCHEDULES
 from ppdeep.models.directed import Directed
 from ppdeep.models.guided import Guided
+from ppdeep.models.job import Job
 from ppdeep.nn import LIKELIHOODS, MLP, GPLayer, Guide, Likelihood, sites
 from ppdeep.nn.guides import GUIDES
 from ppdeep.nn.likelihood import Summary
-from ppdeep.nn.mlp import by_rows
+from ppdeep.nn.mlp import Residual, by_rows
 from ppdeep.nn.pca import whitening
 from ppdeep.nn.priors import as_prior
 from ppdeep.nn.weights import WeightPrior
@@ -40,8 +43,8 @@ class DLGM(Guided, Directed):
     Args:
         dim: columns of data.
         latent_dims: the size of each stochastic layer, nearest the data first.
-        transition: the maps T_l: ``"mlp"``; ``"linear"``, which is factor analysis; or ``"gp"``, sparse GP
-            layers, whose inducing values are the sites ``u1``, ``u2``, …
+        transition: the maps T_l: ``"mlp"``; ``"linear"``, which is factor analysis; ``"residual"``, their
+            sum; or ``"gp"``, sparse GP layers, whose inducing values are the sites ``u1``, ``u2``, …
         likelihood: a name in ``ppdeep.nn.LIKELIHOODS``, or a `ppdeep.nn.Likelihood`.
         prior: on the top layer: ``"normal"``, ``"mixture"``, ``"vamp"``, a `ppdeep.nn.Prior`, or any
             continuous Pyro distribution.
@@ -64,8 +67,6 @@ class DLGM(Guided, Directed):
         torch.Size([5, 8])
     """
 
-    _takes_tables = True
-
     def __init__(
         self,
         dim: int,
@@ -86,10 +87,10 @@ class DLGM(Guided, Directed):
         name: str = "",
     ) -> None:
         super().__init__(name)
-        if transition not in ("mlp", "linear", "gp"):
-            raise ValueError(f"transition must be 'mlp', 'linear' or 'gp', not {transition!r}.")
-        if transition == "gp" and weight_prior is not None:
-            raise ValueError("GP transitions have a prior of their own, and take no weight_prior.")
+        if transition not in ("mlp", "linear", "residual", "gp"):
+            raise ValueError(f"transition must be 'mlp', 'linear', 'residual' or 'gp', not {transition!r}.")
+        if transition in ("residual", "gp") and weight_prior is not None:
+            raise ValueError("A weight_prior needs the transition 'mlp' or 'linear'.")
         (self.dim,) = sizes(dim, "dim")
         self.latent_dims = sizes(min(dim, 32) if latent_dims is None else latent_dims, "latent_dims")
         usual = (min(320, max(64, 4 * dim)),) * 2 if transition != "linear" else ()
@@ -126,6 +127,8 @@ class DLGM(Guided, Directed):
                     inputs, outputs, num_inducing, kernel, mean, "shared", name=self._site(f"u{level + 1}")
                 )
             widths = [max(64, 4 * outputs)] * len(self.hidden_dims) if level else self.hidden_dims[::-1]
+            if transition == "residual":
+                return Residual(inputs, widths, outputs)
             return MLP(inputs, widths if transition == "mlp" else (), outputs)
 
         first = make(0, self.latent_dims[0], self.likelihood.num_outputs) if decoder is None else decoder
@@ -255,6 +258,23 @@ class DLGM(Guided, Directed):
             else:
                 layer.start_on(inputs, x, self.likelihood)
 
+    @staticmethod
+    def _for_tables(options: dict[str, Any]) -> dict[str, Any]:
+        return {} if options.get("weight_prior") is not None else {"transition": "residual"}
+
+    def _run(self, job: Job) -> None:
+        """A table's held-out rows are too dear to waste: a short last stage trains on all."""
+        earlier = len(self.history)
+        super()._run(job)
+        if self.likelihood.keeps_types and job.is_spare and not job.only("max_time"):
+            options = {key: value for key, value in job.options.items() if key != "checkpoint"}
+            options |= {
+                "epochs": max(3, ((self.history.best_epoch or 0) - earlier) // 3),
+                "schedule": _gently,
+            }
+            self._train(replace(job, train=job.rows, held_out=None, options=options))
+            self.history.stopped, self.history.held_out = "converged", 0.0
+
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         transition = self.arguments["transition"]
         if transition == "gp":
@@ -265,11 +285,15 @@ class DLGM(Guided, Directed):
         return {
             "loss": infer.ImportanceWeighted(8),
             "optimizer": infer.adam(
-                rate, weight_decay=0.05 if transition == "mlp" and not self.weights else 0.0
+                rate, weight_decay=0.05 if transition != "linear" and not self.weights else 0.0
             ),
             # Rounding a mean to three digits would show beside a narrow noise.
             "tolerates_bfloat16": isinstance(self.likelihood, LIKELIHOODS["bernoulli"]),
         }
+
+
+def _gently(step: int, spent: float) -> float:
+    return SCHEDULES["linear"](step, spent) / 2
 
 
 class _Layers(nn.Module):

@@ -247,6 +247,7 @@ class Estimator(Part):
             if not self.formats:
                 self._start(rows, formats)
             job = Job(rows, *self._split(rows, validation, options), options, seed + 1)
+            job = replace(job, is_spare=isinstance(validation, str) and job.held_out is not None)
             if isinstance(rows, Rows):
                 self.history.data, self.history.held_out = rows.fingerprint(), 1 - len(job.train) / len(rows)
             yield job.mapped(self.likelihood.noised)

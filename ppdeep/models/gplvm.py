@@ -50,8 +50,6 @@ class DeepGPLVM(Guided, Directed):
         num_rows: the training rows that a guide has parameters for. A fit sets it.
     """
 
-    _takes_tables = True
-
     def __init__(
         self,
         dim: int,
@@ -214,6 +212,10 @@ class DeepGPLVM(Guided, Directed):
 
     def _width(self) -> int:
         return max(self.likelihood.integration_width(), *(layer.width() for layer in self.layers))
+
+    @staticmethod
+    def _for_tables(options: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
     def open_arguments(self) -> list[str]:
         guide = ["guide", "num_rows"] if self.arguments["guide"] == "auto" else []

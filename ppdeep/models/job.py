@@ -21,6 +21,9 @@ class Job:
     held_out: Rows | Loader | None
     options: dict[str, Any]  # the caller's, for `ppdeep.fit`
     seed: int
+    is_spare: bool = (
+        False  # whether the fit itself chose to hold rows out, so that it may train on them in the end
+    )
 
     def mapped(self, change: Callable[[Tensor], Tensor] | None) -> "Job":
         """The same job with each batch's first array changed as it is read."""

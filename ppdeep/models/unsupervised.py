@@ -37,7 +37,6 @@ class Unsupervised(Estimator):
     """A model of rows ``x``."""
 
     dim: int
-    _takes_tables = False  # whether each column can have a likelihood of its own
 
     def _count(self, x: Tensor | None, y: Tensor | None, num_data: int | None) -> int:
         """How many rows a call of the program is about."""
@@ -51,6 +50,11 @@ class Unsupervised(Estimator):
     def _suggested(binary: bool) -> dict[str, Any]:
         return {"likelihood": "bernoulli"} if binary else {}
 
+    @staticmethod
+    def _for_tables(options: dict[str, Any]) -> dict[str, Any] | None:
+        """Defaults for a table with a likelihood for each column; ``None`` if the family takes no such table."""
+        return None
+
     @classmethod
     def from_data(cls, x: Any, **options: Any) -> Self:
         """An untrained model with the dimension, scaling and starting values of ``x``.
@@ -59,14 +63,14 @@ class Unsupervised(Estimator):
         each column of a DataFrame gets what suits it; a dict as ``likelihood=`` overrides that by column, and
         does the same for an array.
         """
-        given, is_frame = options.get("likelihood"), hasattr(x, "columns")
-        if cls._takes_tables and (
+        given, is_frame, usual = options.get("likelihood"), hasattr(x, "columns"), cls._for_tables(options)
+        if usual is not None and (
             isinstance(given, Mapping) or (is_frame and given in (None, "categorical"))
         ):
             table = data.read(x, labels=True)
             overrides = dict.fromkeys(table.format.columns or (), given) if isinstance(given, str) else given
             options["likelihood"] = likelihood_for(table, overrides or {})
-            model = cls(table.values.shape[1], **options)
+            model = cls(table.values.shape[1], **usual | options)
             model.formats = [table.format]
             return model._started_on([x])
         loader = isinstance(x, DataLoader)
@@ -133,6 +137,7 @@ class Latent(Unsupervised):
     """A model with layers of latents. A family adds the hooks that come first here."""
 
     latent_dims: tuple[int, ...]
+    sample: Callable
 
     def _embed(self, x: Tensor, layer: int) -> Tensor:
         """The guide's mean of one layer, for rows that it `_knows`."""

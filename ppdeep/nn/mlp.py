@@ -48,6 +48,19 @@ class MLP(nn.Sequential):
             self.append(Dense(widths[-1], outputs, gain=0.5))
 
 
+class Residual(MLP):
+    """A linear map plus an `MLP` that starts small. With few rows, what is linear is learned first."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__(inputs, hidden)
+        self.append(Dense([inputs, *hidden][-1], outputs, gain=0.05))
+        # Flat, so that weight decay, which is for matrices, leaves it alone.
+        self.shortcut = nn.Parameter(torch.randn(outputs * inputs) * 0.3 * inputs**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + linear(x, self.shortcut.view(-1, x.shape[-1]))
+
+
 def by_rows(network: nn.Module, x: Tensor) -> Tensor:
     """Call a network that may know of one batch dimension only, and flatten what it gives for each row."""
     if isinstance(network, MLP):

@@ -158,7 +158,7 @@ def test_several_plates_masks_and_deterministic_sites():
         with pyro.plate("a", len(y)):
             pyro.sample("z", dist.Normal((mean + y) / 2, 0.5**0.5))  # the exact posterior
 
-    idata = ppdeep.to_arviz(model, Y[:4], torch.tensor([1.0, 0.0, 2.0]), guide=guide, num_draws=5)
+    idata = ppdeep.to_arviz(model, Y[:4], torch.tensor([1.0, 0.0, 2.0]), guide=guide, num_draws=120)
     means = idata.posterior["mean"].values[..., None]
     np.testing.assert_allclose(
         idata.log_likelihood["y"], stats.norm.logpdf(Y[:4].numpy(), means, 2**0.5), rtol=1e-4

@@ -1,0 +1,40 @@
+"""The fast step's recording, for many calls of a function that needs no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ppdeep.infer import rewrite
+from ppdeep.infer.graph import Untraceable, record
+from ppdeep.runtime import forked
+
+_CALLS_TO_REPAY = 100
+
+
+def replayed(function: Callable, calls: int, *examples: Any) -> Callable:
+    """The function's recording, if that many calls repay one and it gives the same; else the function itself.
+
+    Arguments and results are tensors, in any nesting of lists and dicts, and keep their shapes from call to call.
+    """
+    if calls < _CALLS_TO_REPAY:
+        return function
+    leaves, layout = tree_flatten(examples)
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        return tree_leaves(function(*tree_unflatten(tensors, layout)))
+
+    try:
+        graph = record(flat, leaves)
+    except Untraceable:
+        return function
+    run = rewrite.interpret(rewrite.simplify(graph, bfloat16=False))
+    with forked(0):
+        expected, results = tree_flatten(function(*examples))
+    with forked(0):  # they differ if the function has noise or state from outside torch
+        pairs = zip(run(*leaves, *graph.captured), expected, strict=True)
+    if not all(torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True) for a, b in pairs):
+        return function
+    return lambda *given: tree_unflatten(run(*tree_leaves(given), *graph.captured), results)
