@@ -74,10 +74,10 @@ def _check_text(text: pd.Series, labels: pd.Index, where: str) -> None:
             f"{where} has {len(labels)} different values in {len(text)} rows, like an identifier. Drop it, or make "
             f"it the index. {_AS_CATEGORY}"
         )
-    if (alike := labels[labels.str.strip().str.casefold().duplicated(keep=False)]).size:
+    if (alike := labels[labels.str.normalize("NFKC").str.strip().str.casefold().duplicated(keep=False)]).size:
         raise ValueError(
-            f"{where} has labels that differ only in case or spaces, such as {alike[0]!r}. Merge them by "
-            ".str.strip().str.lower(), or keep them apart by .astype('category')."
+            f"{where} has labels that differ only in case, spaces or encoding, such as {alike[0]!r}. Merge them by "
+            ".str.normalize('NFKC').str.strip().str.lower(), or keep them apart by .astype('category')."
         )
 
 

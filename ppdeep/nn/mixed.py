@@ -90,8 +90,9 @@ class Mixed(Likelihood):
         return next(part for part, group in zip(self.parts, self.groups, strict=True) if column in group)
 
     def requirement_of(self, column: int) -> str:
-        needs = self._part_of(column).requirement.partition(". ")[0]
-        return f"{needs}. For other values, train with likelihood={{column: 'warped'}}"
+        part = self._part_of(column)
+        cure = "" if type(part) is Warped else ". For other numbers, train with likelihood={column: 'warped'}"
+        return part.requirement.partition(". ")[0] + cure
 
     def discrete_columns(self) -> list[bool | None]:
         return [self._part_of(column).discrete_columns()[0] for column in range(self.dim)]
