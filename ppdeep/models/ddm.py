@@ -1,7 +1,6 @@
 """The deep density model (Rippel and Adams 2013)."""
 
 import copy
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
@@ -149,28 +148,9 @@ class DDM(Unsupervised):
         for mixing in mixings[1:]:
             mixing.start(mixing.fixed[torch.randperm(self.dim, device=self.device)])
         if mixings and not isinstance(self.marginal.scalar(), torch.distributions.Normal):
-            self._aim(mixings[-1], x)
-
-    def _aim(self, last: Mixing, x: Tensor) -> None:
-        """Train the last warp alone to give the marginal its shape.
-
-        What it misses is alike in all units, and would add up along the mean of the columns. Random signs undo that.
-        """
-        last.start(last.fixed * (2 * torch.randint_like(last.log_diagonal, 2) - 1))
-        layers = [layer for stage in self.stages for layer in stage]
-        below, warp = layers[: layers.index(last) + 1], layers[layers.index(last) + 1]
-        codes = torch.cat([encode(below, block)[0] for block in x[:4096].split(256)])
-        options: dict[str, Any] = {
-            "optimizer": infer.adam(0.05),
-            "trace": False,
-            "progress": False,
-            "seed": 0,
-        }
-        program, epochs = (
-            partial(self._layer_model, nn.ModuleList([warp])),
-            math.ceil(200 * 128 / max(128, len(codes))),
-        )
-        infer.fit(program, self.guide, codes, epochs=epochs, distributed=False, **options)
+            # What the layers miss of a skewed marginal is alike in all units, and would add up along the
+            # mean of the columns. Random signs undo that.
+            mixings[-1].start(mixings[-1].fixed * (2 * torch.randint_like(mixings[-1].log_diagonal, 2) - 1))
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         rate = 0.006 * min(1.0, 40 / self.dim) ** 0.5
