@@ -26,6 +26,8 @@ from ppdeep.infer.particles import (
 
 # The starting Gaussians' widths, as shares of the guide's spread; the last two start at the prior's draws.
 _WIDTHS = (0.02, 0.1, 0.3, 1.0, 0.1, 0.5)
+# Factors on their steps. Bold ones get far along a thin posterior; careful ones suit a rough one.
+_BOLDNESS = (100.0, 1.0, 100.0, 30.0, 1.0, 30.0)
 COMPONENTS = len(_WIDTHS)
 _SLACK = 2.0  # in nats: the noise in a component's bound
 _DRAWS = 16  # for each component, in each round
@@ -123,6 +125,7 @@ class RowProposal:
         """Match, and take back each step that lowered a component's bound. Returns the bounds [C, N]."""
         kept, bound = (self.loc, self.root), self.loc.new_full(self.loc.shape[:2], -math.inf)
         caution, undone = torch.ones_like(bound), torch.zeros_like(bound, dtype=torch.bool)
+        pull = _DRAWS * bound.new_tensor(_BOLDNESS)[:, None]
         for done in range(_ROUNDS + 1):
             points = self._draw_components(_DRAWS).requires_grad_()
             with torch.enable_grad():
@@ -132,7 +135,7 @@ class RowProposal:
             undone = (found < bound - _SLACK) & ~undone
             bound, caution = bound.where(undone, found), (caution * torch.where(undone, 8, 0.5)).clamp(min=1)
             kept = _pick(undone, kept, (self.loc, self.root))
-            moved = kept if done == _ROUNDS else self._match(points, scores, _DRAWS / (1 + done) / caution)
+            moved = kept if done == _ROUNDS else self._match(points, scores, pull / (1 + done) / caution)
             self.loc, self.root = _pick(undone, kept, moved)
         return bound
 

@@ -166,3 +166,12 @@ def test_other_priors_and_kernels(guide):
     )
     embedded = model.transform(CURVE[95:105])
     assert model.history["loss"][-1] < model.history["loss"][0] and ((embedded > 0) & (embedded < 1)).all()
+
+
+def test_unseen_rows_find_a_thin_posterior_far_from_their_neighbours():
+    random = np.random.default_rng(0)
+    t, mixing = random.normal(size=(130, 3)), random.normal(size=(3, 6))
+    x = np.tanh(t / 2) @ mixing + 0.003 * random.normal(size=(130, 6))
+    model = GPLVM(6, 4, 30).fit(x[:100], epochs=400, seed=0)
+    first, second = (model.log_density(x[100:], seed=seed) for seed in (0, 1))
+    assert np.quantile(first.ess, 0.1) > 100 and np.abs(first.values - second.values).mean() < 0.2
