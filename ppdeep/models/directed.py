@@ -16,6 +16,8 @@ from ppdeep.models.density import LogDensity
 from ppdeep.models.unsupervised import BLOCK, Latent
 from ppdeep.parts import sizes
 
+_RESTARTS = 4
+
 
 class Directed(Latent):
     """A model whose guide proposes latents for importance sampling. A family adds `_embed`, `_latent` and `_width`."""
@@ -39,9 +41,19 @@ class Directed(Latent):
 
     def _estimate(self, rows: Rows, refine: bool, **options: Any) -> infer.Estimate:
         guide = self._stand_in() or self.guide
-        return infer.importance_sample(
-            self.model, guide, rows, prior_share=0.05, refine=refine, width=self._width(), **options
-        )
+        options |= {"prior_share": 0.05, "refine": refine, "width": self._width()}
+        found = infer.importance_sample(self.model, guide, rows, **options)
+        # A row's Gaussians can all settle in a poor mode. Where that is rare, and so cheap to mend, start anew.
+        for _ in range(_RESTARTS if refine else 0):
+            lost = np.flatnonzero((found.ess < min(5, options["num_samples"] / 50)).cpu())
+            if not 0 < len(lost) <= max(8, len(rows) // 4):
+                break
+            again = infer.importance_sample(self.model, guide, rows.subset(lost), **options)
+            better = (again.ess > found.ess[lost]).cpu().numpy()
+            for name, values in vars(again).items():
+                if values is not None:
+                    getattr(found, name)[lost[better]] = values[better]
+        return found
 
     def log_density(
         self, x: Any, *, num_samples: int = 1000, seed: int | None = None, refine: bool = False

@@ -4,6 +4,7 @@ import pytest
 import scipy.stats
 import torch
 from pyro.infer import Trace_ELBO
+from sklearn.datasets import load_diabetes
 
 import ppdeep
 from ppdeep import GPLVM, DeepGPLVM
@@ -169,9 +170,7 @@ def test_other_priors_and_kernels(guide):
 
 
 def test_unseen_rows_find_a_thin_posterior_far_from_their_neighbours():
-    random = np.random.default_rng(0)
-    t, mixing = random.normal(size=(130, 3)), random.normal(size=(3, 6))
-    x = np.tanh(t / 2) @ mixing + 0.003 * random.normal(size=(130, 6))
-    model = GPLVM(6, 4, 30).fit(x[:100], epochs=400, seed=0)
+    x = load_diabetes().data[:130, [2, 4, 5, 6, 8]]  # one column all but follows from three others
+    model = GPLVM(5, 4, 20).fit(x[:100], epochs=400, seed=0)
     first, second = (model.log_density(x[100:], seed=seed) for seed in (0, 1))
     assert np.quantile(first.ess, 0.1) > 100 and np.abs(first.values - second.values).mean() < 0.2
