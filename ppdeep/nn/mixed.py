@@ -48,6 +48,9 @@ class Mixed(Likelihood):
         self, likelihoods: Sequence[str | Likelihood], num_categories: Sequence[int] | None = None
     ) -> None:
         super().__init__()
+        for column, count in enumerate(num_categories or ()):
+            if not 0 <= count <= MOST_CATEGORIES:
+                raise ValueError(f"Column {column} has {count} categories; the limit is {MOST_CATEGORIES}.")
         self.likelihoods, groups = tuple(likelihoods), {}  # type: ignore[var-annotated]
         for column, given in enumerate(self.likelihoods):
             groups.setdefault(given if isinstance(given, str) else column, []).append(column)

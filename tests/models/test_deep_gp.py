@@ -121,7 +121,7 @@ def test_outputs_share_layers_and_may_be_missing():
     mean = model.predict(pd.DataFrame({"x": X[:, 0]})).mean
     assert list(mean.columns) == ["often", "seldom"] and np.abs(mean["seldom"] + Y).mean() < 1.5
     assert model.log_density(X[:1], [[np.nan, np.nan]]).values[0] == pytest.approx(0, abs=1e-6)
-    with pytest.raises(ValueError, match="row 0, column 0.*inputs cannot be missing"):
+    with pytest.raises(ValueError, match="row 0, column 0.*inputs can be missing only"):
         model.predict([[np.nan]])
 
 
