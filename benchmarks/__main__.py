@@ -16,11 +16,27 @@ from benchmarks import (
     diagnostics,
     dlgm,
     gplvm,
+    interfaces,
+    overheads,
     svi,
     tables,
 )
 
-MODULES = svi, dlgm, deep_gp, gplvm, binary_speed, binary, ddm, ddm_images, diagnostics, tables, cuda
+MODULES = (
+    svi,
+    dlgm,
+    deep_gp,
+    gplvm,
+    binary_speed,
+    binary,
+    ddm,
+    ddm_images,
+    diagnostics,
+    tables,
+    interfaces,
+    overheads,
+    cuda,
+)
 BENCHMARKS = {name: run for module in MODULES for name, run in module.BENCHMARKS.items()}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from sklearn.neural_network import BernoulliRBM
 from threadpoolctl import threadpool_limits
-from torch import nn
 
 import ppdeep
 from benchmarks.measure import flushed, load, race
+from benchmarks.peers import PlainBeliefNet
 from ppdeep.distributions.boltzmann import annealing
 from ppdeep.infer import AIS, PersistentContrastiveDivergence, ReweightedWakeSleep, adam
 
@@ -84,31 +83,6 @@ def ais(folder: Path | None) -> None:
                 f"  {run.__name__}, {count}: {np.mean(errors**2) ** 0.5:.2f} nats in {seconds:.2f} s",
                 flush=True,
             )
-
-
-class PlainBeliefNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.top = nn.Parameter(torch.zeros(200))
-        self.down = nn.ModuleList(nn.Linear(200, size) for size in (784, 200, 200))
-        self.up = nn.ModuleList(nn.Linear(size, 200) for size in (784, 200, 200))
-
-    def model(self, observations: dict[str, torch.Tensor]) -> None:
-        pyro.module("down", self.down)
-        with pyro.plate("rows", len(observations["obs"])):
-            logits = pyro.param("top", self.top)
-            for level in (3, 2, 1):
-                logits = self.down[level - 1](
-                    pyro.sample(f"z{level}", dist.Bernoulli(logits=logits).to_event(1))
-                )
-            pyro.sample("obs", dist.Bernoulli(logits=logits).to_event(1), obs=observations["obs"])
-
-    def guide(self, observations: dict[str, torch.Tensor]) -> None:
-        pyro.module("up", self.up)
-        z = observations["obs"]
-        with pyro.plate("rows", len(z)):
-            for level, layer in enumerate(self.up, 1):
-                z = pyro.sample(f"z{level}", dist.Bernoulli(logits=layer(z)).to_event(1))
 
 
 def belief_step(_: Path | None) -> None:

@@ -9,11 +9,10 @@ import pyro
 import torch
 
 import ppdeep
-from benchmarks.binary_speed import PlainBeliefNet
 from benchmarks.deep_gp import synthetic
 from benchmarks.gp_peers import PeerDeepGP
 from benchmarks.measure import race
-from benchmarks.peers import PlainVAE
+from benchmarks.peers import PlainBeliefNet, PlainVAE
 from ppdeep.infer import AIS, ELBO, ReweightedWakeSleep, adam
 
 

@@ -24,18 +24,18 @@ DRAWS, PRIOR_DRAWS = 1000, 100
 
 
 @torch.no_grad()
-def _plain(model: Any, guide: Any, *data: torch.Tensor, particles: int = 1) -> None:
+def plain_export(model: Any, guide: Any, *data: torch.Tensor, particles: int = 1, draws: int = DRAWS) -> None:
     """The same groups by Predictive, and a loop for the likelihood. With several particles it redraws GP noise."""
     with pyro.validation_enabled(False):
-        drawn = Predictive(guide, num_samples=DRAWS)(*data)
+        drawn = Predictive(guide, num_samples=draws)(*data)
         shapes = {
             n: site["value"].shape
             for n, site in poutine.trace(guide).get_trace(*data).iter_stochastic_nodes()
         }
-        posterior = {n: v.view(DRAWS, *shapes[n]) for n, v in drawn.items() if "unconstrained" not in n}
+        posterior = {n: v.view(draws, *shapes[n]) for n, v in drawn.items() if "unconstrained" not in n}
         Predictive(poutine.uncondition(model), posterior)(*data)
         Predictive(poutine.uncondition(model), num_samples=PRIOR_DRAWS)(*data)
-        for draw in range(DRAWS):
+        for draw in range(draws):
             values = {name: value[draw] for name, value in posterior.items()}
             if particles > 1:
                 values |= {n: torch.randn(particles, *shapes[n]) for n in values if n.endswith("_noise")}
@@ -51,14 +51,14 @@ def _case(name: str) -> tuple[Any, Any]:
     if name == "DLGM":
         x = torch.tensor(load_digits().data[:1000] > 7).float()
         model = ppdeep.DLGM.from_data(x, latent_dims=8).fit(x, epochs=5, seed=0)
-        return partial(_plain, model.model, model.guide, x), partial(export, model, x)
+        return partial(plain_export, model.model, model.guide, x), partial(export, model, x)
     x, y = synthetic(1000)
     if name == "DeepGP":
         gp = ppdeep.DeepGP.from_data(x, y, hidden_dims=4, num_inducing=32).fit(x, y, epochs=5, seed=0)
-        return partial(_plain, gp.model, gp.guide, x, y, particles=16), partial(export, gp, x, y)
+        return partial(plain_export, gp.model, gp.guide, x, y, particles=16), partial(export, gp, x, y)
     data, guide = (x, torch.randint(20, (1000,)), y), AutoNormal(hierarchical_regression)
     ppdeep.fit(hierarchical_regression, guide, data, epochs=50, seed=0)
-    return partial(_plain, hierarchical_regression, guide, *data), partial(
+    return partial(plain_export, hierarchical_regression, guide, *data), partial(
         export, hierarchical_regression, *data, guide=guide
     )
 

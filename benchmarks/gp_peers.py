@@ -71,3 +71,27 @@ class PeerDeepGP(DeepGP):
         self.train()
         means, variances = zip(*parts, strict=True)
         return torch.cat(means, -1), torch.cat(variances, -1)
+
+
+class PeerGPLVM(gpytorch.models.ApproximateGP):
+    """As in GPyTorch's tutorial, but the outputs share inducing points and a kernel, which is faster."""
+
+    def __init__(self, rows: int, dim: int, latent: int, inducing: int) -> None:
+        values = CholeskyVariationalDistribution(inducing, batch_shape=torch.Size([dim]))
+        super().__init__(VariationalStrategy(self, torch.randn(inducing, latent), values))
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=latent))
+        self.likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=torch.Size([dim]))
+        self.loc, self.log_scale = (torch.nn.Parameter(torch.randn(rows, latent) * s) for s in (1.0, 0.1))
+        bound = gpytorch.mlls.VariationalELBO(self.likelihood, self, rows)
+        vars(self).update(bound=bound, optimizer=torch.optim.Adam(self.parameters(), 0.01, fused=True))
+
+    def forward(self, z: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(torch.zeros_like(z[..., 0]), self.kernel(z))
+
+    def step(self, x: Tensor, rows: Tensor) -> None:
+        posterior = torch.distributions.Normal(self.loc[rows], self.log_scale[rows].exp())
+        kl = torch.distributions.kl_divergence(posterior, torch.distributions.Normal(0.0, 1.0)).sum(1).mean()
+        with gpytorch.settings.debug(False):
+            self.optimizer.zero_grad()
+            (kl - self.bound(self(posterior.rsample()), x.T).sum()).backward()
+            self.optimizer.step()

@@ -1,6 +1,7 @@
 """Programs as they are usually written in Pyro."""
 
 import math
+from itertools import pairwise
 
 import pyro
 import pyro.distributions as dist
@@ -34,6 +35,12 @@ class PlainVAE(nn.Module):
             hidden = softplus(body(x))
             pyro.sample("z", dist.Normal(loc(hidden), log_scale(hidden).exp()).to_event(1))
 
+    def generate(self, like: Tensor) -> Tensor:
+        return dist.Bernoulli(logits=self.decoder(torch.randn(len(like), self.latent))).sample()
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.encoder[1](softplus(self.encoder[0](x)))
+
     @torch.no_grad()
     def log_density(self, x: Tensor, num_samples: int, rows_at_once: int = 4) -> Tensor:
         """Importance sampling with a particle plate, in chunks small enough for the cache."""
@@ -49,6 +56,42 @@ class PlainVAE(nn.Module):
             )
             values.append(weights.logsumexp(0) - math.log(num_samples))
         return torch.cat(values)
+
+
+class PlainBeliefNet(nn.Module):
+    def __init__(self, dims: tuple[int, ...] = (784, 200, 200, 200)) -> None:
+        super().__init__()
+        self.top = nn.Parameter(torch.zeros(dims[-1]))
+        self.down = nn.ModuleList(nn.Linear(above, below) for below, above in pairwise(dims))
+        self.up = nn.ModuleList(nn.Linear(below, above) for below, above in pairwise(dims))
+
+    def model(self, observations: dict[str, Tensor]) -> None:
+        pyro.module("down", self.down)
+        with pyro.plate("rows", len(observations["obs"])):
+            logits = pyro.param("top", self.top)
+            for level in range(len(self.down), 0, -1):
+                logits = self.down[level - 1](
+                    pyro.sample(f"z{level}", dist.Bernoulli(logits=logits).to_event(1))
+                )
+            pyro.sample("obs", dist.Bernoulli(logits=logits).to_event(1), obs=observations["obs"])
+
+    def guide(self, observations: dict[str, Tensor]) -> None:
+        pyro.module("up", self.up)
+        z = observations["obs"]
+        with pyro.plate("rows", len(z)):
+            for level, layer in enumerate(self.up, 1):
+                z = pyro.sample(f"z{level}", dist.Bernoulli(logits=layer(z)).to_event(1))
+
+    def generate(self, like: Tensor) -> Tensor:
+        z = dist.Bernoulli(logits=self.top).sample((len(like),))
+        for layer in reversed(self.down):
+            z = dist.Bernoulli(logits=layer(z)).sample()
+        return z
+
+    def embed(self, x: Tensor) -> Tensor:
+        for layer in self.up:
+            x = layer(x).sigmoid()
+        return x
 
 
 def hierarchical_regression(x: Tensor, group: Tensor, y: Tensor) -> None:

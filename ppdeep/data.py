@@ -9,6 +9,27 @@ import torch
 from torch import Tensor
 
 _READABLE = tuple(map(np.dtype, ("uint8", "int8", "int16", "int32", "int64", "float32", "float64")))
+_MOST_COPIED_CELLS = 2**21
+
+
+class ByColumn:
+    """A large frame of mixed types. Its numbers stay where they are, and rows become float64 as they are read."""
+
+    def __init__(self, columns: list[np.ndarray]) -> None:
+        self.columns, self.shape = columns, (len(columns[0]), len(columns))
+        self.nbytes = 8 * self.shape[0] * self.shape[1]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        """Some rows, or ``[rows, column]``."""
+        if isinstance(key, tuple):
+            return np.asarray(self.columns[key[1]][key[0]], float)
+        return np.stack([column[key] for column in self.columns], 1, dtype=float)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
 
 
 @dataclass
@@ -55,7 +76,7 @@ class Format:
 class Table:
     """Rows of numbers [N, D], in the caller's own memory where that can be."""
 
-    values: Any  # an array or a tensor
+    values: Any  # an array, a tensor, or `ByColumn`
     format: Format
     index: Any = None
     order: list[int] | None = None  # where each of the caller's columns went
@@ -122,7 +143,9 @@ def read(
     shape = tuple(table.values.shape)
     if not shape or 0 in shape:
         raise ValueError(f"{name} needs at least one row and one column; its shape is {shape}.")
-    table.format.shape, table.values = shape[1:], table.values.reshape(shape[0], -1)
+    table.format.shape = shape[1:]
+    if len(shape) != 2:
+        table.values = table.values.reshape(shape[0], -1)
     if dim is not None and table.values.shape[1] != dim:
         hint = f" For a single row, pass {name}[None]." if np.prod(shape) == dim else ""
         raise ValueError(f"{name} has shape {shape}, but the model takes rows of {dim} values.{hint}")
@@ -130,7 +153,8 @@ def read(
 
 
 def is_binary(values: Any) -> bool:
-    return bool(((values == 0) | (values == 1) | (values != values)).all())
+    blocks = (values[start : start + 4096] for start in range(0, len(values), 4096))
+    return all(((block == 0) | (block == 1) | (block != block)).all() for block in blocks)
 
 
 def _read_tensor(data: Tensor, name: str) -> Table:
@@ -180,7 +204,9 @@ def _read_frame(data: Any, known: Format | None, name: str, takes_labels: bool) 
         order = [known.columns.index(label) for label in labels]
         frame, labels = frame.iloc[:, np.argsort(order)], known.columns
     values, types = _numbers(frame, labels, known, name, takes_labels)
-    table = _read_array(values, name)
+    table = (
+        Table(values, Format(dtype="float64")) if isinstance(values, ByColumn) else _read_array(values, name)
+    )
     if data.ndim == 1:
         return Table(table.values[:, 0], Format("series", table.format.dtype), data.index)
     return Table(
@@ -190,7 +216,7 @@ def _read_frame(data: Any, known: Format | None, name: str, takes_labels: bool) 
 
 def _numbers(
     frame: Any, labels: list[Any], known: Format | None, name: str, takes_labels: bool
-) -> tuple[np.ndarray, list[dict[str, Any]]]:
+) -> tuple[np.ndarray | ByColumn, list[dict[str, Any]]]:
     """A frame's cells, and its columns' types: those of the training data, if they are known."""
     dtypes, types = (
         set(frame.dtypes),
@@ -201,7 +227,7 @@ def _numbers(
         return frame.to_numpy(), types or [{"dtype": str(*dtypes)}] * len(labels)
     from ppdeep import frames
 
-    values, found = np.empty(frame.shape, order="F"), []
+    columns, found = [], []
     for position, label in enumerate(labels):
         column, where = frame.iloc[:, position], f"Column {label!r} of {name}"
         found.append(held := types[position] if types else frames.type_of(column, where))
@@ -210,5 +236,8 @@ def _numbers(
                 f"{where} holds labels, which this model does not take. DLGM, GPLVM, DeepGPLVM and the inputs of "
                 "DeepGP do, when from_data builds them from a DataFrame. Otherwise convert it to numbers."
             )
-        values[:, position] = frames.numbers(column, held, where)
-    return values, found
+        columns.append(frames.numbers(column, held, where))
+    if not columns:
+        return np.empty(frame.shape), found
+    values = ByColumn(columns)
+    return values if len(columns) > 1 and frame.size > _MOST_COPIED_CELLS else values[:], found

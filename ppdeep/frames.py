@@ -18,6 +18,7 @@ _DATE = re.compile(
     r"(\d{4}-\d\d|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?:\d\d"
     r"|\d\d?[ -]\w{3,9}[ -]\d{2,4}|\w{3,9}\.? \d\d?, \d{4})([ T:-].*)?"
 )
+_BLOCK = 2**16  # rows
 _AS_CATEGORY = "If they are labels, say so by .astype('category')."
 
 
@@ -112,14 +113,22 @@ def _labels(kind: ColumnType) -> pd.Index:
 
 def numbers(column: pd.Series, kind: ColumnType, where: str) -> np.ndarray:
     """The column's numbers, or the codes of its labels, with NaN where it is missing."""
-    column = _without_blanks(column)
-    if "labels" not in kind:
-        column = column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
-        if not _holds_numbers(column):
-            raise ValueError(_why_not_numbers(column, where))
-        return (column.mask(column.isna(), np.nan) if column.dtype.kind == "O" else column).to_numpy(
-            float, na_value=np.nan
+    if "labels" in kind:
+        starts = range(0, max(1, len(column)), _BLOCK)
+        return np.concatenate(
+            [_codes(_without_blanks(column.iloc[i : i + _BLOCK]), kind, where) for i in starts]
         )
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return column.to_numpy()
+    column = _without_blanks(column)
+    column = column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
+    if not _holds_numbers(column):
+        raise ValueError(_why_not_numbers(column, where))
+    column = column.mask(column.isna(), np.nan) if column.dtype.kind == "O" else column
+    return column.to_numpy(float, na_value=np.nan)
+
+
+def _codes(column: pd.Series, kind: ColumnType, where: str) -> np.ndarray:
     seen = column.notna().to_numpy()
     codes = _labels(kind).get_indexer(column[seen]) if seen.any() else np.empty(0)
     if (codes < 0).any() and column.dtype.kind in "iuf":  # a file whose text labels happen to be all digits
@@ -130,7 +139,7 @@ def numbers(column: pd.Series, kind: ColumnType, where: str) -> np.ndarray:
             f"{where} holds {column.tolist()[position]!r} at row {column.index[position]!r}, a label that "
             "training did not see. Set it to NaN, or train on a pd.Categorical that lists every label."
         )
-    found = np.full(len(column), np.nan)
+    found = np.full(len(column), np.nan, np.float16)  # exact up to 2048
     found[seen] = codes
     return found
 

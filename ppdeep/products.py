@@ -4,6 +4,8 @@ On a CPU, ``torch.mm`` calls MKL, which does not use AVX-512 on AMD cores; oneDN
 product has no gradient, so it serves code without autograd: prediction, and replayed training steps.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,8 @@ def is_large(rows: int, inner: int, columns: int) -> bool:
     return rows * inner * columns >= _LARGE and min(rows, inner, columns) >= 8
 
 
-def suits_onednn(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and _WIDE
+def suits_onednn(x: Any) -> bool:
+    return x.device.type == "cpu" and x.dtype == torch.float32 and _WIDE
 
 
 def has_bfloat16(device: torch.device) -> bool:

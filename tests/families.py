@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from new_family import SparseCoding
 from pyro.infer import Trace_ELBO
 
 import ppdeep
@@ -54,6 +55,7 @@ CASES = {
     "DBN": Case(ppdeep.DBN, {"latent_dims": (4, 4)}, BINARY, ppdeep.infer.UpDown),
     "DBM": Case(ppdeep.DBM, {"latent_dims": (4, 2)}, BINARY, CONTRASTIVE, ("guide", "holes")),
     "DDM": Case(ppdeep.DDM, {"depth": 1}, ("gaussian",), lacks=("guide", "holes", "impute")),
+    "SparseCoding": Case(SparseCoding, {"latent_dim": 2}),
 }
 SUPERVISED = {"DeepGP": Case(ppdeep.DeepGP, {"num_inducing": 8, "latent_inputs": 1})}
 

@@ -1,23 +1,57 @@
-"""Record a function of tensors as one flat graph of torch operators."""
+"""Record a function of tensors as one flat graph of torch operators.
 
+``make_fx`` does the same, but builds a fake tensor for each result, which takes ten times as long.
+"""
+
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ppdeep.runtime import forked, random_state, set_random_state
 
 aten = torch.ops.aten
 
+_CONSTANTS = (
+    int | float | complex | str | torch.dtype | torch.device | torch.layout | torch.memory_format | None
+)
+# A node keeps its shape, so these are recorded as the views that they amount to.
+_AS_VIEWS = {
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+}
+
 
 class Untraceable(Exception):
     """The function does something that a recording would freeze."""
+
+
+class Layout(NamedTuple):
+    """All that is kept of a node's tensor."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def layout_of(node: Any) -> Layout | None:
+    return node.meta.get("layout") if isinstance(node, fx.Node) else None
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class _NoExports(TorchFunctionMode):
@@ -29,40 +63,79 @@ class _NoExports(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Journal(TorchDispatchMode):
-    """Refuses operators that depend on values, and keeps what each in-place operator overwrote."""
+class _Recorder(TorchDispatchMode):
+    """Adds a node for each operator, and keeps what each in-place one overwrote."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
+        self.graph, self.inputs = fx.Graph(), list[Tensor]()
+        self.nodes, self.storages, self.numbers = WeakIdKeyDictionary(), WeakIdKeyDictionary(), count()
         self.overwritten: list[tuple[Tensor, Tensor]] = []
+        self.last_input: fx.Node | None = None
+        self.node_of(arguments)
+
+    def storage_of(self, tensor: Tensor) -> int:
+        return self.storages.setdefault(tensor.untyped_storage(), next(self.numbers))
+
+    def node_of(self, value: Any) -> Any:
+        """A tensor from outside becomes an input, so that no compiler folds its present value in."""
+        if isinstance(value, list | tuple):
+            return [self.node_of(item) for item in value]
+        if isinstance(value, _CONSTANTS):
+            return value
+        if not isinstance(value, Tensor):
+            raise Untraceable(f"it passes a {type(value).__name__} to torch")
+        if value not in self.nodes:
+            after = self.last_input
+            with self.graph.inserting_after(after) if after else self.graph.inserting_before():
+                self.last_input = self.graph.placeholder(f"input_{len(self.inputs)}")
+            self.inputs.append(value)
+            self.bind(value, self.last_input)
+        return self.nodes[value]
+
+    def bind(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self.nodes[result] = node
+            if result.layout == torch.strided:
+                node.meta["layout"] = Layout(result.shape, result.stride(), result.dtype, result.device)
+                node.meta["storage"] = self.storage_of(result)
+        for position, item in enumerate(result if isinstance(result, list | tuple) else ()):
+            self.bind(item, self.graph.call_function(operator.getitem, (node, position)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.data_dependent_output in func.tags:
+        kwargs, tags = kwargs or {}, func.tags
+        if torch.Tag.data_dependent_output in tags:
             raise Untraceable("it branches on a tensor's value or reads it in Python")
         by_position = func is aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-        if torch.Tag.dynamic_output_shape in func.tags and not by_position:
+        if torch.Tag.dynamic_output_shape in tags and not by_position:
             raise Untraceable(f"a tensor's shape depends on the data ({func})")
-        parameters = func._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-        for parameter in parameters:
-            # Batch norm updates its running statistics without declaring it.
-            writes = parameter.is_write or parameter.name in ("running_mean", "running_var")
-            if writes and torch.Tag.inplace_view not in func.tags:
-                targets = [t for t in tree_leaves(given.get(parameter.name)) if isinstance(t, Tensor)]
-                self.overwritten += [(target, target.clone()) for target in targets]
-        return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:  # a literal, which each call must get anew
+            func = aten.lift_fresh_copy.default
+        named = {key: self.node_of(value) for key, value in kwargs.items()}
+        node = self.graph.call_function(_AS_VIEWS.get(func, func), tuple(self.node_of(args)), named)
+        if torch.Tag.inplace_view not in tags:
+            self.overwritten += [(target, target.clone()) for target in _written(func, args, kwargs)]
+        self.bind(result := func(*args, **kwargs), node)
+        return result
 
     def undo(self) -> None:
         for target, old in reversed(self.overwritten):
             target.data.copy_(old)
 
 
+def _written(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    parameters = func._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    # Batch norm updates its running statistics without declaring it.
+    names = [p.name for p in parameters if p.is_write or p.name in ("running_mean", "running_var")]
+    return [t for name in names for t in tree_leaves(given.get(name)) if isinstance(t, Tensor)]
+
+
 @dataclass
 class Graph:
-    """``module(*arguments, *captured)`` repeats the recorded call, with fresh random numbers."""
+    """Run on ``(*arguments, *captured)``, the ``nodes`` repeat the recorded call, with fresh random numbers."""
 
-    module: fx.GraphModule
+    nodes: fx.Graph
     captured: list[Tensor]  # parameters, buffers and closure tensors, by reference
     written: list[int]  # positions of the inputs that a call changes in place
 
@@ -78,47 +151,28 @@ class Graph:
 
 def record(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> Graph:
     """Run ``function`` once and undo its effects on tensors and on the random state."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    journal = _Journal()
-
-    def watched(*tensors: Tensor) -> list[Tensor]:
-        with _NoExports(), journal:
-            return function(*tensors)
-
+    # New aliases: a tensor passed twice, or also held in a closure, must not become one node.
+    aliases = [argument.detach() for argument in arguments]
+    recorder = _Recorder(aliases)
+    torch.clear_autocast_cache()  # or a weight's earlier cast would pass for a tensor of its own
     try:
-        with forked():
-            # New aliases: a tensor passed twice, or also held in a closure, must not become one node.
-            module = make_fx(watched)(*[argument.detach() for argument in arguments])
+        with forked(), _NoExports(), recorder:
+            results = function(*aliases)
     finally:
-        journal.undo()
-    captured = _lift_constants(module)
-    changed = {target.untyped_storage().data_ptr() for target, _ in journal.overwritten}
-    inputs = [*arguments, *captured]
-    written = [i for i, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in changed]
-    return Graph(module, captured, written)
-
-
-def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
-    """Make each captured tensor an input, so that no compiler folds its present value in."""
-    graph = module.graph
+        recorder.undo()
+    graph = recorder.graph
+    graph.output(recorder.node_of(results))
+    changed = {recorder.storage_of(target) for target, _ in recorder.overwritten}
+    for node in graph.nodes:
+        node.meta["changes"] = node.meta.get("storage") in changed
     graph.eliminate_dead_code()
-    graph.set_codegen(fx.graph.CodeGen())
-    lifted: dict[int, fx.Node] = {}
-    captured: list[Tensor] = []
-    constants = [node for node in graph.nodes if node.op == "get_attr"]
-    start = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in constants:
-        tensor = getattr(module, node.target)
-        if not isinstance(tensor, Tensor):
-            raise Untraceable(f"it passes a {type(tensor).__name__} to torch")
-        if id(tensor) not in lifted:
-            with graph.inserting_before(start):
-                lifted[id(tensor)] = graph.placeholder(f"captured_{len(captured)}")
-            lifted[id(tensor)].meta["val"] = tensor
+    captured = []
+    for node, tensor in list(zip(graph.find_nodes(op="placeholder"), recorder.inputs, strict=True))[
+        len(aliases) :
+    ]:
+        if node.users:
             captured.append(tensor)
-        node.replace_all_uses_with(lifted[id(tensor)])
-    for node in constants:
-        graph.erase_node(node)
-    module.recompile()
-    return captured
+        else:
+            graph.erase_node(node)
+    written = [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node.meta["changes"]]
+    return Graph(graph, captured, written)

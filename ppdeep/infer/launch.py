@@ -7,23 +7,21 @@ import torch
 from torch import Tensor
 
 from ppdeep import cuda
-from ppdeep.infer.graph import Graph
-from ppdeep.infer.rewrite import Runner
+from ppdeep.infer.graph import Graph, is_random, layout_of
+from ppdeep.infer.runners import Runner
 
 
 def can_capture(run: Runner, graph: Graph, inputs: Sequence[Tensor]) -> bool:
     """A CUDA graph repeats the GPU's work only. It cannot wait for a result, and freezes what the CPU gives it."""
-    nodes: list[Any] = list(graph.module.graph.nodes)
+    nodes: list[Any] = list(graph.nodes.nodes)
     for node, tensor in zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True):
         is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
         if not (tensor.is_cuda or is_literal):
             return False
     if any(position < len(inputs) - len(graph.captured) for position in graph.written):
         return False  # the graph would change its own copy of that argument
-    for node in nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random and getattr(node.meta.get("val"), "is_cpu", False):
-            return False
+    if any(is_random(node) and (drawn := layout_of(node)) and drawn.device.type == "cpu" for node in nodes):
+        return False
     with graph.rehearsal(inputs):
         try:
             with cuda.no_waiting():

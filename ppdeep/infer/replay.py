@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ppdeep.infer import rewrite
+from ppdeep.infer import rewrite, runners
 from ppdeep.infer.graph import Untraceable, record
 from ppdeep.runtime import forked
 
-_CALLS_TO_REPAY = 100
+_CALLS_TO_REPAY = 30
 
 
 def replayed(function: Callable, calls: int, *examples: Any) -> Callable:
     """The function's recording, if that many calls repay one and it gives the same; else the function itself.
 
     Arguments and results are tensors, in any nesting of lists and dicts, and keep their shapes from call to call.
+    Any other tensor that the function reads must stay as it is.
     """
     if calls < _CALLS_TO_REPAY:
         return function
@@ -30,7 +31,8 @@ def replayed(function: Callable, calls: int, *examples: Any) -> Callable:
         graph = record(flat, leaves)
     except Untraceable:
         return function
-    run = rewrite.interpret(rewrite.simplify(graph, bfloat16=False))
+    rewrite.simplify(graph.nodes)
+    run = runners.interpret(rewrite.with_fast_products(graph.nodes, bfloat16=False), graph.captured)
     with forked(0):
         expected, results = tree_flatten(function(*examples))
     with forked(0):  # they differ if the function has noise or state from outside torch

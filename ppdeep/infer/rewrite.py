@@ -1,133 +1,104 @@
-"""Make a recorded graph fast: drop idle operators, pick product kernels, compile."""
+"""Make a recorded graph leaner: drop idle and repeated operators, and pick product kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ppdeep import products
-from ppdeep.infer.graph import Graph
+from ppdeep.infer.graph import is_random, layout_of
 
 aten = torch.ops.aten
-Runner = Callable[..., Sequence[Tensor]]
 
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
-# Operators whose method takes the same positional arguments.
-_METHODS = frozenset(
-    ("add", "addmm", "bmm", "div", "exp", "expand", "log", "mm", "mul", "neg", "permute", "pow", "select")
-    + ("sigmoid", "sqrt", "sub", "sum", "t", "transpose", "tril", "unsqueeze", "view", "abs", "clamp")
-)
-_IN_PLACE = frozenset(("abs", "add", "clamp", "div", "exp", "log", "mul", "neg", "sigmoid", "sqrt", "sub"))
 
 
-def simplify(graph: Graph, *, bfloat16: bool) -> fx.GraphModule:
-    """A copy of the graph without no-ops, and with its large products on the best kernel."""
+def copied(graph: fx.Graph) -> fx.Graph:
     copy = fx.Graph()
-    copy.output(copy.graph_copy(graph.module.graph, {}))
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def is_pure(node: Any) -> bool:
+    """Whether a node's result follows from its arguments, and neither it nor they are ever written to."""
+    schema = getattr(node.target, "_schema", None)
+    if (
+        schema is None
+        or schema.is_mutable
+        or is_random(node)
+        or "empty" in schema.name
+        or not layout_of(node)
+    ):
+        return False
+    return not any(part.meta.get("changes", True) for part in (node, *node.all_input_nodes))
+
+
+def simplify(graph: fx.Graph) -> None:
+    """Drop each node that repeats an earlier one. No result changes, even by rounding."""
     # An in-place change of shape would reach the original through a dropped alias.
-    shapes_hold = not any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in copy.nodes)
-    for node in list(copy.nodes):
-        with copy.inserting_before(node):
-            better = _product(node, bfloat16) or (_source(node) if shapes_hold else None)
-        if better is not None:
-            better.meta.setdefault("val", node.meta.get("val"))
-            node.replace_all_uses_with(better)
-            copy.erase_node(node)
-    module = fx.GraphModule(torch.nn.Module(), copy)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module
+    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes):
+        return
+    seen: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        earlier = _source(node)
+        if earlier is None and is_pure(node):
+            earlier = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        if earlier not in (None, node):
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
 
 
-def _source(node: Any) -> fx.Node | None:
-    """The earlier node that this one merely repeats."""
+def _source(node: Any) -> Any:
+    """The argument that this node merely passes on."""
     if node.target in _ALIASES:
         return node.args[0]
-    if node.target in _RESHAPES and node.meta["val"].shape == node.args[0].meta["val"].shape:
+    if node.target in _RESHAPES and node.meta["layout"].shape == node.args[0].meta["layout"].shape:
         return node.args[0]
     if node.target is aten.t.default and node.args[0].target is aten.t.default:
         return node.args[0].args[0]
     return None
 
 
-def _product(node: Any, bfloat16: bool) -> fx.Node | None:
+def with_fast_products(graph: fx.Graph, *, bfloat16: bool) -> fx.Graph:
+    """A copy with its large products on a faster kernel; or the graph itself, if there is none."""
+    if not any(_kernel(node, bfloat16) for node in graph.nodes):
+        return graph
+    copy = copied(graph)
+    for node in list(copy.nodes):
+        if kernel := _kernel(node, bfloat16):
+            *biases, left, right = node.args
+            with copy.inserting_before(node):
+                node.replace_all_uses_with(kernel(left, right, *biases), propagate_meta=True)
+            copy.erase_node(node)
+    return copy
+
+
+def _kernel(node: Any, bfloat16: bool) -> Any:
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
-    *biases, left, right = node.args
-    a, b = left.meta["val"], right.meta["val"]
-    if a.dtype != torch.float32 or not products.is_large(a.shape[0], *b.shape):
+    *biases, a, b = layouts = [node.meta.get("layout") for node in node.args]
+    if not all(layouts) or a.dtype != torch.float32 or not products.is_large(a.shape[0], *b.shape):
         return None
-    if biases and biases[0].meta["val"].shape != b.shape[1:]:
+    if biases and biases[0].shape != b.shape[1:]:
         return None
-    call = node.graph.call_function
     if bfloat16 and min(*a.shape, b.shape[1]) >= 64:
-        halves = tuple(_as_bfloat16(factor) for factor in (left, right))
-        product = call(aten._to_copy.default, (call(aten.mm.default, halves),), {"dtype": torch.float32})
-        return call(aten.add_.Tensor, (product, biases[0])) if biases else product
-    if not products.suits_onednn(a):
-        return None
+        return _in_bfloat16
+    return _by_onednn if products.suits_onednn(a) else None
+
+
+def _in_bfloat16(left: fx.Node, right: fx.Node, bias: fx.Node | None = None) -> fx.Node:
+    call = left.graph.call_function
+    halves = tuple(call(aten._to_copy.default, (f,), {"dtype": torch.bfloat16}) for f in (left, right))
+    product = call(aten._to_copy.default, (call(aten.mm.default, halves),), {"dtype": torch.float32})
+    return call(aten.add_.Tensor, (product, bias)) if bias else product
+
+
+def _by_onednn(left: fx.Node, right: fx.Node, bias: fx.Node | None = None) -> fx.Node:
+    call, ((rows, columns), strides, *_) = left.graph.call_function, right.meta["layout"]
     weight = call(aten.t.default, (right,))
-    if not (b.is_contiguous() or b.t().is_contiguous()):
+    if strides not in ((columns, 1), (1, rows)):
         weight = call(aten.clone.default, (weight,), {"memory_format": torch.contiguous_format})
-    arguments: tuple = (left, weight, biases[0] if biases else None, "none", [], "")
-    return call(torch.ops.mkldnn._linear_pointwise.default, arguments)
-
-
-def _as_bfloat16(node: Any) -> fx.Node:
-    return node.graph.call_function(aten._to_copy.default, (node,), {"dtype": torch.bfloat16})
-
-
-def _is_spare(node: Any) -> bool:
-    """Whether a node owns its memory, and has one reader."""
-    results: Any = getattr(getattr(node.target, "_schema", None), "returns", ())
-    owns = (
-        len(results) == 1 and results[0].alias_info is None and node.target is not aten._unsafe_view.default
-    )
-    return owns and len(node.users) == 1
-
-
-def _laid_out_alike(*nodes: Any) -> bool:
-    first, second = (node.meta.get("val") for node in nodes)
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return False
-    return all(getattr(first, key) == getattr(second, key) for key in ("shape", "dtype", "device")) and (
-        first.stride() == second.stride()
-    )
-
-
-def interpret(module: fx.GraphModule) -> Runner:
-    """The graph without a compiler. A tensor's methods are called in a third of the time of ``torch.ops``."""
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(module.graph, {}))
-    spare = {node for node in copy.nodes if _is_spare(node)}
-    for node in copy.nodes:
-        name = getattr(node.target, "_opname", None)
-        if name in _METHODS and not node.kwargs and isinstance(node.args[0], fx.Node):
-            # Writing over a result that nothing else reads keeps the step's memory in the cache.
-            overwrites = name in _IN_PLACE and node.args[0] in spare and _laid_out_alike(node, node.args[0])
-            node.op, node.target = "call_method", name + "_" * overwrites
-    return torch.inference_mode()(fx.GraphModule(torch.nn.Module(), copy).forward)
-
-
-def steps_to_repay(module: fx.GraphModule) -> float:
-    """How many calls it takes for compiling to pay for itself.
-
-    Counted from the graph, not from a clock, so that a seeded run compiles at the same step every time.
-    """
-    calls: list[Any] = [node for node in module.graph.nodes if node.op == "call_function"]
-    pointwise = [node for node in calls if torch.Tag.pointwise in getattr(node.target, "tags", ())]
-    cells = sum(node.meta["val"].numel() for node in pointwise if isinstance(node.meta.get("val"), Tensor))
-    seconds_to_compile = 10 + 0.025 * len(calls)
-    on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in calls)
-    seconds_saved = 1e-6 * len(calls) + 3e-12 * cells if on_gpu else 5e-6 * len(calls) + 2e-10 * cells
-    return seconds_to_compile / max(seconds_saved, 1e-9)
-
-
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
-    from torch._inductor import compile as inductor
-
-    # Torch's own random kernels keep the compiled step on the eager program's random stream.
-    options = {"fallback_random": True, "size_asserts": False}
-    return inductor(module, [tensor.detach() for tensor in inputs], options)  # type: ignore[return-value]
+    return call(torch.ops.mkldnn._linear_pointwise.default, (left, weight, bias, "none", [], ""))

@@ -234,7 +234,7 @@ class Run:
                 self.kept, self.history.best_epoch = self.state.snapshot(), int(record["epoch"])
         self.unscored = []
         patience = self.patience or 2**62
-        if self.plateau.observe(score, self.step, patience) and self.plateau.mark < math.inf:
+        if self.plateau.observe(score, self.step, patience, len(self.train)) and self.plateau.mark < math.inf:
             self.state.restore(self.kept)
 
     def _validate(self, held_out: Rows | Loader) -> float:

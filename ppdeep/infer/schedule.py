@@ -35,11 +35,12 @@ class Plateau:
     def rate(self) -> float:
         return 0.25**self.cuts
 
-    def observe(self, score: float, step: int, patience: int) -> bool:
+    def observe(self, score: float, step: int, patience: int, num_rows: int) -> bool:
         """Take a score in nats a row; returns whether the rate was cut."""
         self.best = min(self.best, score)
         self.stale_scores += 1
-        if score < self.mark - 1e-3:
+        # A gain far below the sampling error of a mean over the rows is not worth waiting for.
+        if score < self.mark - max(1e-3, 0.3 / num_rows**0.5):
             self.mark, self.marked_step, self.stale_scores = score, step, 0
         # Progress slows as a fit goes on, so patience grows with it.
         if self.stale_scores < 3 or step - self.marked_step < max(patience, step // 10):

@@ -15,7 +15,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ppdeep.infer import rewrite
+from ppdeep.infer import rewrite, runners
 from ppdeep.infer.graph import Graph, Untraceable, record
 from ppdeep.infer.launch import Launch, can_capture
 from ppdeep.infer.pyro_losses import differentiable
@@ -43,10 +43,11 @@ class Gradients(NamedTuple):
 
 @dataclass
 class _Recording:
-    graph: Graph  # the program's own operators, to check against
+    graph: Graph
     parameters: list[Tensor]
-    module: torch.fx.GraphModule
-    run: rewrite.Runner
+    exact: runners.Runner  # rounds as the program does, and so can be checked against it
+    nodes: torch.fx.Graph  # with the fastest products
+    run: runners.Runner
     steps_to_repay: float
     watch: Watch
     arguments: list[Any]  # keeps alive the objects that its signature knows by identity
@@ -232,12 +233,13 @@ class SVI:
             raise Untraceable(f"recording it raised {type(error).__name__}") from error
         if set(store.keys()) - known:
             raise Untraceable("it creates new parameters from step to step")
-        module = rewrite.simplify(graph, bfloat16=self.precision == "bfloat16")
+        rewrite.simplify(graph.nodes)
+        nodes = rewrite.with_fast_products(graph.nodes, bfloat16=self.precision == "bfloat16")
+        exact = runners.interpret(graph.nodes)
+        run = exact if nodes is graph.nodes else runners.interpret(nodes)
         objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-        repaid = rewrite.steps_to_repay(module)
-        return _Recording(
-            graph, parameters, module, rewrite.interpret(module), repaid, self._watch(objects), objects
-        )
+        repaid = runners.steps_to_repay(nodes)
+        return _Recording(graph, parameters, exact, nodes, run, repaid, self._watch(objects), objects)
 
     def _watch(self, objects: list[Any]) -> Watch:
         return Watch(pyro.get_param_store(), self.model, self.guide, self.loss, *objects)
@@ -249,7 +251,7 @@ class SVI:
         recording = self._recordings[signature]
         graph, inputs = recording.graph, [*tensors, *recording.graph.captured]
         with graph.rehearsal(inputs), torch.no_grad():
-            replayed = [output.clone() for output in graph.module(*inputs)]
+            replayed = [output.clone() for output in recording.exact(*inputs)]
         with graph.rehearsal(inputs) as keep:
             eager = self._watched_gradients(recording.arguments, args, kwargs)
             if not self.trace or list(map(id, eager.parameters)) != list(map(id, recording.parameters)):
@@ -272,7 +274,7 @@ class SVI:
             inputs = [*tensors, *recording.graph.captured]
             try:
                 with recording.graph.rehearsal(inputs):
-                    run = rewrite.compile_graph(recording.module, inputs)
+                    run = runners.compile_graph(recording.nodes, inputs)
                     run(*inputs)
             except Exception as error:  # most often, there is no C++ compiler
                 if self.compile:

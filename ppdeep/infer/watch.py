@@ -10,9 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ppdeep.infer.history import History
+
 _MOST_SLOTS = 128  # for each root
 _MOST_VISITS = 1000
 _GONE = object()
+_OPAQUE = (Tensor, History)  # a model's history grows with each epoch, and no program reads it
 _MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 Slot = tuple[Any, Any, Any]  # its value is read(container, key)
@@ -41,7 +44,7 @@ def _slots(holder: Any) -> Iterator[Slot]:
     elif isinstance(holder, nn.Module):
         yield from ((dict.get, vars(holder), key) for key in vars(holder) if key not in _MODULE_INTERNALS)
         yield getattr, type(holder), "forward"
-    elif not (inspect.ismodule(holder) or inspect.isclass(holder) or isinstance(holder, Tensor)):
+    elif not (inspect.ismodule(holder) or inspect.isclass(holder) or isinstance(holder, _OPAQUE)):
         yield from _slots(getattr(holder, "__dict__", {}))
 
 

@@ -14,7 +14,6 @@ from ppdeep.bits import flip
 from ppdeep.distributions import Bits
 from ppdeep.distributions.autoregressive import BitsMixture
 from ppdeep.infer.batches import Loader, Rows
-from ppdeep.infer.particles import Particles
 from ppdeep.models.directed import Directed
 from ppdeep.models.job import Job
 from ppdeep.models.rbm import RBM, stack, untrained
@@ -78,9 +77,6 @@ class Beliefs(Directed):
         for level in range(1, layer + 1):
             means = self.layers.up(level, means).sigmoid()
         return means
-
-    def _latent(self, particles: Particles, layer: int) -> Tensor:
-        return particles.model[self._site(f"z{layer}")]["value"]
 
     def _width(self) -> int:
         return 2 * max(self.dim, *self.latent_dims)

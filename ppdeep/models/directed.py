@@ -20,7 +20,7 @@ _RESTARTS = 4
 
 
 class Directed(Latent):
-    """A model whose guide proposes latents for importance sampling. A family adds `_embed`, `_latent` and `_width`."""
+    """A model whose guide proposes latents for importance sampling. A family adds `_embed` and `_width`."""
 
     def _width(self) -> int:
         """The most numbers that the model holds for one particle of one row."""
@@ -28,7 +28,7 @@ class Directed(Latent):
 
     def _latent(self, particles: Particles, layer: int) -> Tensor:
         """One layer's values in a run of the model."""
-        raise NotImplementedError
+        return particles.model[self._site(f"z{layer}")]["value"]
 
     def _knows(self, x: Tensor) -> Tensor:
         return super()._knows(x) & (self._stand_in() is None)

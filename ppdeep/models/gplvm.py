@@ -12,7 +12,6 @@ from ppdeep import data, infer
 from ppdeep.distributions.integrated import noisy
 from ppdeep.infer.automatic import as_factory
 from ppdeep.infer.batches import Loader, Rows
-from ppdeep.infer.particles import Particles
 from ppdeep.models import gplvm_bounds
 from ppdeep.models.directed import Directed
 from ppdeep.models.gplvm_guides import Amortized, FreeForm
@@ -206,9 +205,6 @@ class DeepGPLVM(Guided, Directed):
 
     def _embed(self, x: Tensor, layer: int) -> Tensor:
         return self.latents.means(self, self.likelihood.features(x))[layer - 1]
-
-    def _latent(self, particles: Particles, layer: int) -> Tensor:
-        return particles.model[self._site(f"z{layer}")]["value"]
 
     def _width(self) -> int:
         return max(self.likelihood.integration_width(), *(layer.width() for layer in self.layers))

@@ -26,7 +26,6 @@ BINARY: dict[str, type[Likelihood]] = {"bernoulli": BinaryUnits, "probabilities"
 TYPICAL_ROWS = 1024
 PATIENCE = 1500  # steps; a validation score that rests on AIS is costly and noisy
 _CHAIN_CELLS = 2**18
-_QUICK = AIS(num_chains=32, tolerance=0.03, min_temperatures=100, max_temperatures=400, max_states=2**14)
 
 
 def usual_width(dim: int) -> int:
@@ -43,7 +42,10 @@ def visible_units(given: Any, named: dict[str, type[Likelihood]], dim: int) -> L
 
 def rough_log_z(fn: Boltzmann) -> float:
     """For validation scores. Short runs are biased both ways by about as much, so their mean serves."""
-    found = _QUICK(fn.machine, fn.base, fn.starts)
+    # In a small machine more chains cost next to nothing, and stand in for more temperatures.
+    chains = 128 if sum(fn.machine.sizes) < 100 else 32
+    quick = AIS(chains, 0.03, min_temperatures=100, max_temperatures=12_800 // chains, max_states=2**14)
+    found = quick(fn.machine, fn.base, fn.starts)
     return (found.forward + found.reverse) / 2
 
 

@@ -50,7 +50,8 @@ class TableInputs(Inputs):
         counts = [
             0 if held.get("ordered") else len(held.get("labels", ())) for held in table.format.types or ()
         ]
-        return cls([count * (count > 2) for count in counts], np.isnan(table.values).any(0).tolist())
+        has_holes = [bool(np.isnan(table.values[:, column]).any()) for column in range(len(counts))]
+        return cls([count * (count > 2) for count in counts], has_holes)
 
     def build(self, dim: int) -> None:
         if not dim == len(self.num_categories) == len(self.has_holes):

@@ -182,8 +182,9 @@ def likelihood_for(table: Table, overrides: Mapping[Any, Any]) -> str | Likeliho
         raise ValueError(f"likelihood names {unknown}, and the columns are {names}.")
     kinds, counts = [], []
     for position, name in enumerate(names):
-        values = cells[:, position].astype(float)
-        values = values[~np.isnan(values)]
+        values = np.asarray(cells[:, position], float)
+        if (holes := np.isnan(values)).any():
+            values = values[~holes]
         held = types[position] = _as_labels(values, types[position], overrides.get(name), name)
         kinds.append(kind := overrides.get(name, _kind(values, held)))
         if "labels" in held and kind not in (

@@ -240,7 +240,7 @@ def test_compiled_step_trains_like_pyro():
 def test_onednn_products_train_like_pyro(monkeypatch):
     monkeypatch.setattr(products, "_WIDE", True)
     svi = assert_trains_like_pyro(lambda: vae(width=128, rows=128), steps=6)
-    assert "mkldnn" in next(iter(svi._recordings.values())).module.code
+    assert "mkldnn" in str(next(iter(svi._recordings.values())).nodes)
 
 
 def test_bfloat16_products_stay_close():

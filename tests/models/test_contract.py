@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -327,8 +328,10 @@ def test_a_new_process_gives_the_same_seeded_results(case, tmp_path):
     model.save(tmp_path / "model")
     assert_same(outputs(ppdeep.load(tmp_path / "model")), outputs(model))
     assert ppdeep.load(tmp_path / "model").history["loss"] == model.history["loss"]
-    program = "import sys, ppdeep; print(ppdeep.load(sys.argv[1]).sample(3, seed=0).tolist())"
-    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model"], text=True)
+    program = "import sys, new_family, ppdeep; print(ppdeep.load(sys.argv[1]).sample(3, seed=0).tolist())"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, tmp_path / "model"], text=True, cwd=Path(__file__).parents[1]
+    )
     np.testing.assert_allclose(json.loads(printed), model.sample(3, seed=0), rtol=1e-5)
 
 

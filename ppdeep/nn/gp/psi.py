@@ -8,13 +8,29 @@ from torch import Tensor
 from ppdeep.nn.gp.layer import GPLayer
 
 
-def _bumps(loc: Tensor, widths: Tensor, log_heights: Tensor, centres: Tensor) -> Tensor:
-    """exp(log_heights_n - Σ_q (loc_nq - centres_pq)² / widths_nq) as [N, P], by one product."""
+def _exponents(loc: Tensor, widths: Tensor, log_heights: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """A and B such that (A Bᵀ)_np = log_heights_n - Σ_q (loc_nq - centres_pq)² / widths_nq."""
     weights = 1 / widths
     left = torch.cat(
         [2 * loc * weights, -weights, log_heights[:, None] - (loc**2 * weights).sum(1, keepdim=True)], 1
     )
-    return (left @ torch.cat([centres, centres**2, torch.ones_like(centres[:, :1])], 1).T).exp()
+    return left, torch.cat([centres, centres**2, torch.ones_like(centres[:, :1])], 1)
+
+
+class _SumOfBumps(torch.autograd.Function):
+    """Σ_n exp(A Bᵀ)_np. Its gradient is two products, with no further pass over the N x P bumps."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        bumps = (left @ right.T).exp_()
+        ctx.save_for_backward(right, bumps, moments := left.T @ bumps)
+        return moments.new_ones(len(left)) @ bumps
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        right, bumps, moments = ctx.saved_tensors
+        return bumps @ (grad[:, None] * right), (grad * moments).T
 
 
 def psi_statistics(
@@ -25,14 +41,14 @@ def psi_statistics(
     ψ2 is [M, M]; or [D, M, M], each over the rows that ``seen`` [N, D] marks for that output.
     """
     size, squares = len(z), lengthscale.square()
-    first = _bumps(loc, 2 * (squares + spread), variance.log() - 0.5 * (spread / squares).log1p().sum(1), z)
+    heights = variance.log() - 0.5 * (spread / squares).log1p().sum(1)
+    first = torch.inner(*_exponents(loc, 2 * (squares + spread), heights, z)).exp()
     # ψ2 is symmetric, so only one triangle is computed.
     row, column = torch.tril_indices(size, size, device=z.device)
     heights = 2 * variance.log() - 0.5 * (2 * spread / squares).log1p().sum(1)
-    pairs = _bumps(loc, squares + 2 * spread, heights, (z[row] + z[column]) / 2)
-    sums = (pairs.sum(0) if seen is None else seen.T @ pairs) * (
-        -((z[row] - z[column]) ** 2 / squares).sum(1) / 4
-    ).exp()
+    pairs = _exponents(loc, squares + 2 * spread, heights, (z[row] + z[column]) / 2)
+    sums = _SumOfBumps.apply(*pairs) if seen is None else seen.T @ torch.inner(*pairs).exp()
+    sums = sums * (-((z[row] - z[column]) ** 2 / squares).sum(1) / 4).exp()
     index = torch.arange(size, device=z.device)
     high, low = index.maximum(index[:, None]), index.minimum(index[:, None])
     return first, sums.index_select(-1, (high * (high + 1) // 2 + low).flatten()).unflatten(-1, (size, size))
