@@ -72,7 +72,7 @@ def ais(folder: Path | None) -> None:
 
     def forward(count: int, seed: int) -> float:
         torch.manual_seed(seed)
-        return annealing.log_mean(annealing.anneal(fn.machine, fn.base(), 64, count)[1])[0].item()
+        return annealing.log_mean(annealing.annealed_log_weights(fn.machine, fn.base(), 64, count))[0].item()
 
     for count in (250, 1000, 4000):
         for run in (theirs, forward, both_ways):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro
@@ -34,16 +35,18 @@ def _is_local(site: dict) -> bool:
 
 
 @torch.no_grad()
-def weighed(model: Callable, guide: Callable, x: Tensor, count: int) -> tuple[Any, Tensor]:
+def weighed(
+    model: Callable, guide: Callable, x: Tensor, count: int, globals_too: bool = False
+) -> tuple[Any, Tensor]:
     """A run of the model with a plate of particles, and their log weights [K, N]."""
     with pyro.validation_enabled(False):
-        shared = poutine.trace(poutine.block(guide, hide_fn=_is_local)).get_trace(x[:1])
-        given = {name: site["value"] for name, site in shared.iter_stochastic_nodes() if "rows" not in name}
-        with (
-            pyro.plate("particles", count, dim=-2),
-            poutine.block(hide=list(given)),
-            poutine.condition(data=given),
-        ):
+        sites = poutine.trace(guide).get_trace(x[:1]).iter_stochastic_nodes() if globals_too else ()
+        given = {name: site["value"] for name, site in sites if not _is_local(site) and "rows" not in name}
+        model, guide = (
+            poutine.block(poutine.condition(f, given), hide=list(given)) if given else f
+            for f in (model, guide)
+        )
+        with pyro.plate("particles", count, dim=-2):
             proposed = poutine.trace(guide).get_trace(x)
             joint = poutine.trace(poutine.replay(model, trace=proposed)).get_trace(x)
     log_p, log_q = (
@@ -58,7 +61,10 @@ def weighed(model: Callable, guide: Callable, x: Tensor, count: int) -> tuple[An
 
 
 def log_density(model: Callable, guide: Callable, x: Tensor, count: int, rows_at_once: int) -> list:
-    return [weighed(model, guide, b, count)[1].logsumexp(0) - math.log(count) for b in x.split(rows_at_once)]
+    draws = partial(
+        weighed, model, guide, count=count, globals_too="u1" in poutine.trace(guide).get_trace(x[:1]).nodes
+    )
+    return [draws(b)[1].logsumexp(0) - math.log(count) for b in x.split(rows_at_once)]
 
 
 def impute_by_svi(family: Any, x: Tensor, steps: int = 200, draws: int = 16) -> Tensor:

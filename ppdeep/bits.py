@@ -44,7 +44,7 @@ def flip(probs: Tensor, shape: Any = None) -> Tensor:
     probs = probs.detach() if shape is None else probs.detach().expand(shape)
     if probs.is_cpu and probs.numel() >= _MANY and probs.dtype == torch.float32:
         return torch.ops.ppdeep.flip(probs)
-    return probs.new_empty(probs.shape).uniform_().lt_(probs)
+    return torch.rand_like(probs, memory_format=torch.contiguous_format).lt_(probs)
 
 
 def _chances(logits: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +94,8 @@ def _sparse_mm(left: Tensor, right: Tensor) -> Tensor:
     left, right = left.detach(), right.detach()
     array = left.numpy()  # NumPy finds and gathers non-zeros in a third of torch's time
     nonzero = array != 0
-    if np.count_nonzero(nonzero) > _DENSEST * array.size:
+    # Transposing a matrix costs as much as a dense product with 80 rows.
+    if np.count_nonzero(nonzero) > _DENSEST * (len(left) - 80 * (not right.is_contiguous())) * left.shape[1]:
         return products.linear(left, right.T)
     cells, rows = np.flatnonzero(nonzero), np.arange(0, array.size + 1, array.shape[1])
     offsets = cells.searchsorted(rows)
@@ -127,3 +128,10 @@ def times(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_cpu or left.dtype != torch.float32 or left.numel() * right.shape[1] < 2**23:
         return left @ right
     return _Times.apply(left.flatten(0, -2), right).unflatten(0, left.shape[:-1])
+
+
+def plus_times(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """``bias + times(left, right)``, with no third tensor where the shapes allow."""
+    product = times(left, right)
+    fits = bias.dim() == 1 or bias.shape == product.shape
+    return product.add_(bias) if fits and not torch.is_grad_enabled() else bias + product

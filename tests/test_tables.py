@@ -299,3 +299,31 @@ def test_a_default_fit_ends_on_all_rows_unless_the_caller_held_some_out(validati
     monkeypatch.setattr(ppdeep.infer, "fit", lambda *a, **k: sizes.append(len(a[2])) or fit(*a, **k))
     model = ppdeep.DLGM.from_data(frame, hidden_dims=8).fit(frame, validation=validation, patience=1, seed=0)
     assert (sizes[0], sizes[-1]) == (54, rows) and model.history.stopped == "converged"
+
+
+def test_a_large_mixed_frame_is_not_copied_and_gives_the_same(monkeypatch):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "real": random.normal(size=200).astype("float32"),
+            "count": random.poisson(3, 200),
+            "flag": random.random(200) < 0.3,
+            "text": random.choice(["a", "b", "c", None], 200),
+            "nullable": pd.array([None, *random.integers(5, size=199)], "Int64"),
+        }
+    )
+
+    def results():
+        model = ppdeep.DLGM.from_data(frame).fit(frame, epochs=2, seed=0)
+        gp = ppdeep.DeepGP.from_data(frame.iloc[:, 1:], frame["real"], num_inducing=8)
+        return (
+            model.impute(frame[:9], seed=0),
+            model.transform(frame[:9]),
+            gp.predict(frame.iloc[:9, 1:]).mean,
+        )
+
+    copied = results()
+    monkeypatch.setattr(ppdeep.data, "_MOST_COPIED_CELLS", 0)
+    monkeypatch.setattr("ppdeep.frames._BLOCK", 64)
+    assert np.shares_memory(ppdeep.data.read(frame, labels=True).values.columns[0], frame["real"].to_numpy())
+    assert all(ours.equals(theirs) for ours, theirs in zip(results(), copied, strict=True))

@@ -154,7 +154,7 @@ def chains(values: Tensor, kind: str, advice: str, divergences: int = 0) -> Chec
     rhat = split_gelman_rubin(values).nan_to_num(math.inf, math.inf).max()
     ess = effective_sample_size(values).nan_to_num(0).abs().min()
     finding = (
-        f"{len(values)} {kind} chains have an r-hat of at most {rhat:.2f} and an ESS of at least {ess:.0f}"
+        f"Over the {kind} chains ({len(values)}), r-hat is at most {rhat:.2f} and the ESS at least {ess:.0f}"
     )
     finding += f", with {divergences} divergences." if divergences else "."
     return _verdict(rhat < 1.05 and ess > 100 and not divergences, rhat, finding, advice)

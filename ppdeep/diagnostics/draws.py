@@ -225,14 +225,15 @@ def of_family(family: Any, batch: Batch, count: int, prior_count: int, num_parti
     stats, log_z = draws.groups["sample_stats"], family.log_partition().value
     stats["row_log_p"] -= log_z
     stats["log_p"] -= log_z * len(batch[0])
-    pool = poutine.trace(family.model).get_trace(None, num_data=_POOL).nodes
-    _pick(draws, {name: pool[name]["value"] for name in draws.dims}, prior_count, len(batch[0]))
+    if prior_count:
+        pool = poutine.trace(family.model).get_trace(None, num_data=_POOL).nodes
+        _pick(draws, {name: pool[name]["value"] for name in draws.dims}, prior_count, len(batch[0]))
     return draws
 
 
 def _pick(draws: Draws, pool: Group, count: int, rows: int) -> None:
     chosen = torch.randint(len(next(iter(pool.values()))), (count, rows), device="cpu")
-    for name, value in pool.items() if count else ():
+    for name, value in pool.items():
         draws.groups["prior_predictive" if name in draws.observed else "prior"][name] = value.cpu()[chosen]
 
 

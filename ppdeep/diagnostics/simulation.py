@@ -20,10 +20,11 @@ from ppdeep.diagnostics.programs import Program, is_data
 from ppdeep.infer.particles import draw, row_dim, sample_sites
 from ppdeep.models.directed import Directed
 from ppdeep.models.estimator import Estimator
-from ppdeep.runtime import LOCK, seeded
+from ppdeep.runtime import LOCK, forked, seeded
 
 _DRAWS, _THINNING = 39, 3
-_MOST_WINDOWS = 400
+_MOST_WINDOWS, _MOST_ROUNDS = 400, 5
+_SETTLED = 0.08  # the mean change in the logarithms of a guide's spreads
 
 
 @dataclass
@@ -72,7 +73,8 @@ def simulate_ranks(
             which is fitted anew to each simulated data set, and so has to be small.
         data: your model's arguments. What it observes is replaced by simulated values.
         guide: for your model, an autoguide factory, or an MCMC kernel such as ``pyro.infer.NUTS``.
-        steps: of warm-up, or of SVI once its loss has stopped falling fast, for each simulation.
+        steps: for each simulation: of warm-up, or of the first round of SVI once its loss has stopped falling
+            fast. Rounds of twice the length follow until the guide's spread has settled, at most four.
     """
     if num_simulations < 25:
         raise ValueError(f"A test of uniformity needs at least 25 simulations, not {num_simulations}.")
@@ -131,8 +133,15 @@ def _variational(program: Any, factory: Any, steps: int) -> dict[str, Tensor]:
         if (loss := sum(svi.step() for _ in range(25)) / 25) > last - 0.25:
             break
         last = loss
-    for step in range(steps):
-        svi.apply(svi.gradients(), 1 - step / steps)
-    with torch.no_grad():
-        runs = [guide() for _ in range(_DRAWS)]
-    return {name: torch.stack([run[name] for run in runs]) for name in runs[0]}
+    # Along a narrow ridge a guide widens slowly, and would be blamed for what is a lack of steps.
+    seed, spreads = int(torch.randint(2**31, (), device="cpu")), None
+    for length in (steps * 2**doubling for doubling in range(_MOST_ROUNDS)):
+        for step in range(length):
+            svi.apply(svi.gradients(), 1 - step / length)
+        with torch.no_grad(), forked(seed):
+            runs = [guide() for _ in range(_DRAWS)]
+        drawn = {name: torch.stack([run[name] for run in runs]) for name in runs[0]}
+        before, spreads = spreads, torch.cat([value.std(0).flatten() for value in drawn.values()]).log()
+        if before is not None and not (spreads - before).mean().abs() > _SETTLED:
+            break
+    return drawn

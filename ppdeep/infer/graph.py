@@ -60,7 +60,8 @@ class _NoExports(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             raise Untraceable(f"it reads a tensor's values in Python (.{func.__name__})")
-        return func(*args, **(kwargs or {}))
+        # A distribution that was built beforehand still validates, and the eager steps have seen to that.
+        return True if func is torch._is_all_true else func(*args, **(kwargs or {}))
 
 
 class _Recorder(TorchDispatchMode):

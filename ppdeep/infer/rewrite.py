@@ -36,7 +36,7 @@ def is_pure(node: Any) -> bool:
 
 
 def simplify(graph: fx.Graph) -> None:
-    """Drop each node that repeats an earlier one. No result changes, even by rounding."""
+    """Drop each node that repeats an earlier one, and let a product add itself to a sum."""
     # An in-place change of shape would reach the original through a dropped alias.
     if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes):
         return
@@ -48,7 +48,27 @@ def simplify(graph: fx.Graph) -> None:
         if earlier not in (None, node):
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        _join_product(node)
     graph.eliminate_dead_code()
+
+
+def _join_product(node: Any) -> None:
+    if (
+        node.kwargs
+        or not is_pure(node)
+        or not layout_of(node) == layout_of(node.args[0]) == layout_of(node.args[1])
+    ):
+        return
+    for total, product in (node.args, node.args[::-1]):
+        if (
+            product.target is aten.mm.default
+            and product is not total
+            and len(product.users) == 1
+            and is_pure(product)
+        ):
+            node.target, node.args = aten.addmm.default, (total, *product.args)
+            return
 
 
 def _source(node: Any) -> Any:
@@ -82,8 +102,6 @@ def _kernel(node: Any, bfloat16: bool) -> Any:
     *biases, a, b = layouts = [node.meta.get("layout") for node in node.args]
     if not all(layouts) or a.dtype != torch.float32 or not products.is_large(a.shape[0], *b.shape):
         return None
-    if biases and biases[0].shape != b.shape[1:]:
-        return None
     if bfloat16 and min(*a.shape, b.shape[1]) >= 64:
         return _in_bfloat16
     return _by_onednn if products.suits_onednn(a) else None
@@ -101,4 +119,6 @@ def _by_onednn(left: fx.Node, right: fx.Node, bias: fx.Node | None = None) -> fx
     weight = call(aten.t.default, (right,))
     if strides not in ((columns, 1), (1, rows)):
         weight = call(aten.clone.default, (weight,), {"memory_format": torch.contiguous_format})
-    return call(torch.ops.mkldnn._linear_pointwise.default, (left, weight, bias, "none", [], ""))
+    by_column = bias if bias and bias.meta["layout"].shape == (columns,) else None
+    product = call(torch.ops.mkldnn._linear_pointwise.default, (left, weight, by_column, "none", [], ""))
+    return product if bias is by_column else call(aten.add_.Tensor, (product, bias))

@@ -207,7 +207,8 @@ class Run:
         """Score the epoch, keep its state if it is the one to return, and let the plateau rule see it."""
         self.unscored.append(record["loss"])
         record["validation"] = math.nan
-        interval = max(_STEPS_BETWEEN_SCORES, (self.patience or 0) // 6)
+        is_costly = self.held_out is not None and getattr(self.svi.loss, "needs_score", False)
+        interval = max(_STEPS_BETWEEN_SCORES * (3 if is_costly else 1), (self.patience or 0) // 6)
         if len(self.unscored) * self.train.steps < interval and not self._reason_to_stop():
             return
         if self.train.steps == 1 and hasattr(self.svi.loss, "settle"):

@@ -18,19 +18,17 @@ def _names(text: str) -> frozenset[str]:
 
 
 _ARITHMETIC = _names("add sub mul div add_ sub_ mul_ div_")
-_IN_PLACE = _names("abs add clamp div exp log mul neg sigmoid sqrt sub")
+_IN_PLACE = _names("abs add addmm clamp div exp log mul neg sigmoid sqrt sub")
 # Operators whose method, or function, takes the same arguments, and is called in a third of their time.
 _METHODS = (
     _ARITHMETIC
     | _IN_PLACE
-    | _names(
-        "addcmul addmm bmm clamp_ clone copy_ diagonal exp_ expand ge le logsumexp lt_ mean mm mv new_empty"
-    )
+    | _names("addcmul bmm clamp_ clone copy_ diagonal exp_ expand ge le logsumexp lt_ mean mm mv new_empty")
     | _names(
         "normal_ permute pow select split_with_sizes squeeze sum t transpose tril triu uniform_ unsqueeze view"
     )
 )
-_FUNCTIONS = _names("cat stack where")
+_FUNCTIONS = _names("cat rand_like stack where")
 _OF_THE_SHAPE = _names("new_full new_ones new_zeros ones_like zeros_like")
 
 
@@ -56,7 +54,11 @@ def interpret(graph: fx.Graph, fixed: Sequence[Tensor] = ()) -> Runner:
         if name in _ARITHMETIC and len(node.args) == 2 and _is_plain_number(node.args[1], node.args[0]):
             # Torch would wrap the number in a tensor at each call.
             node.update_arg(1, constant(torch.tensor(node.args[1], dtype=own.dtype, device="cpu"), node))
-        if name in _FUNCTIONS and not node.kwargs:
+        if name in ("add", "mul") and not node.kwargs and len(node.args) == 2 and node.args[1] in spare:
+            first, second = node.args
+            if own == layout_of(second) == layout_of(first) and first not in spare:
+                node.args = second, first
+        if name in _FUNCTIONS and "out" not in node.kwargs:
             node.target = getattr(torch, name)
         elif name in _METHODS and isinstance(node.args[0], fx.Node) and "out" not in node.kwargs:
             # Writing over a result that nothing else reads keeps the step's memory in the cache.

@@ -38,9 +38,19 @@ class State:
         functions = [program for program in (svi.model, svi.guide) if owner_of(program) is None]
         reached = [module for module in modules_near(*functions) if module not in owned]
         self.owners |= {f"reached{index}": module for index, module in enumerate(reached)}
+        self.read = self._parameters_read(batch)
+
+    def _parameters_read(self, batch: Batch) -> dict[str, Tensor]:
         with pyro.poutine.trace(param_only=True) as capture, self.evaluating():
-            svi.eager_gradients(*batch, **kwargs)
-        self.read = {name: site["value"].unconstrained() for name, site in capture.trace.nodes.items()}
+            trained = set(self.svi.eager_gradients(*batch, **self.kwargs).parameters)
+        store, read = pyro.get_param_store(), {}
+        for name, site in capture.trace.nodes.items():
+            read[name], own = site["value"].unconstrained(), site["args"][-1]
+            # An earlier module of the same name holds the place, so this one would never be trained.
+            if isinstance(own, nn.Parameter) and own is not read[name] and read[name] not in trained:
+                del store[name]
+                read[name] = pyro.param(name, own).unconstrained()
+        return read
 
     def tensors(self, *, of_loss: bool) -> dict[str, Tensor]:
         tensors = {

@@ -24,7 +24,7 @@ from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
 from ppdeep.models.labels import Hybrid, TopRBM, label_column, label_given, observe_label
 from ppdeep.models.rbm import RBM
-from ppdeep.models.undirected import BINARY, PATIENCE, rough_log_z, usual_width, visible_units
+from ppdeep.models.undirected import BINARY, rough_log_z, usual_patience, usual_width, visible_units
 from ppdeep.nn import BoltzmannLayers, sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Columns, Summary
@@ -220,7 +220,7 @@ class DBN(Beliefs):
         return {
             "loss": infer.PersistentContrastiveDivergence(4, bound=wake_sleep),
             "optimizer": infer.adam(min(0.005, 0.03 / self.dim**0.5), weight_decay=0.02, momentum=0),
-            "patience": PATIENCE,
+            "patience": usual_patience(self.dim),
         }
 
     def _label_loss(self, x: Tensor, y: Tensor) -> Tensor:

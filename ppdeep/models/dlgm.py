@@ -25,7 +25,7 @@ from ppdeep.nn.guides import GUIDES
 from ppdeep.nn.likelihood import Summary
 from ppdeep.nn.mlp import Residual, by_rows
 from ppdeep.nn.pca import whitening
-from ppdeep.nn.priors import as_prior
+from ppdeep.nn.priors import GivenPrior, as_prior
 from ppdeep.nn.weights import WeightPrior
 from ppdeep.parts import adopt, choose, sizes
 from ppdeep.products import linear
@@ -282,8 +282,10 @@ class DLGM(Guided, Directed):
         rate = (
             0.02 if transition == "linear" else min(4e-3, 0.04 / math.sqrt(max(self.hidden_dims, default=64)))
         )
+        # A prior that learns fast would otherwise fold up a latent before the decoder has found a use for it.
+        learns = isinstance(self.prior, GivenPrior) and any(p.requires_grad for p in self.prior.parameters())
         return {
-            "loss": infer.ImportanceWeighted(8),
+            "loss": infer.ImportanceWeighted(8, warmup=200 * learns),
             "optimizer": infer.adam(
                 rate, weight_decay=0.05 if transition != "linear" and not self.weights else 0.0
             ),

@@ -23,7 +23,7 @@ from ppdeep.parts import Part
 from ppdeep.runtime import LOCK, forked, isolated, seeded, unused_seed, unvalidated
 from ppdeep.team import Team
 
-_CHUNK_CELLS = 2**18
+_CHUNK_CELLS = 2**17
 _SAMPLE_CELLS = 2**21
 _MOST_HELD_OUT = 2000
 
@@ -133,7 +133,7 @@ class Estimator(Part):
                         f"{name} holds {chunk[row, column].item():g} at {table.row(done + row)}, "
                         f"{table.format.column(column)}. Each cell must be {columns.requirement_of(column)}."
                     )
-                if why and not position and chunk.is_floating_point() and chunk.isnan().any():
+                if why and not position and chunk.amax().isnan():
                     row, column = chunk.isnan().nonzero()[0].tolist()
                     raise ValueError(
                         f"{name} is missing at {table.row(done + row)}, {table.format.column(column)}: {why}."

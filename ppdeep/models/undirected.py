@@ -24,12 +24,17 @@ from ppdeep.parts import sizes
 
 BINARY: dict[str, type[Likelihood]] = {"bernoulli": BinaryUnits, "probabilities": Probabilities}
 TYPICAL_ROWS = 1024
-PATIENCE = 1500  # steps; a validation score that rests on AIS is costly and noisy
 _CHAIN_CELLS = 2**18
+_QUICK = AIS(num_chains=64, tolerance=0.2, min_temperatures=100, max_temperatures=400, max_states=2**14)
 
 
 def usual_width(dim: int) -> int:
     return min(500, max(16, 2 * dim))
+
+
+def usual_patience(dim: int) -> int:
+    """In steps. It is long, as a score that rests on AIS is noisy; but few weights settle sooner."""
+    return min(1500, max(450, 40 * dim))
 
 
 def visible_units(given: Any, named: dict[str, type[Likelihood]], dim: int) -> Likelihood:
@@ -41,12 +46,12 @@ def visible_units(given: Any, named: dict[str, type[Likelihood]], dim: int) -> L
 
 
 def rough_log_z(fn: Boltzmann) -> float:
-    """For validation scores. Short runs are biased both ways by about as much, so their mean serves."""
-    # In a small machine more chains cost next to nothing, and stand in for more temperatures.
-    chains = 128 if sum(fn.machine.sizes) < 100 else 32
-    quick = AIS(chains, 0.03, min_temperatures=100, max_temperatures=12_800 // chains, max_states=2**14)
-    found = quick(fn.machine, fn.base, fn.starts)
-    return (found.forward + found.reverse) / 2
+    """For validation scores. A fit keeps its best one, so this must not err low where chains miss a mode.
+
+    Short runs are biased both ways by about as much. So their mean serves, unless a lower bound exceeds it.
+    """
+    found = _QUICK(fn.machine, fn.base, fn.starts)
+    return (found.forward + found.reverse) / 2 if found.value == found.reverse else found.value
 
 
 class Undirected(Latent):
@@ -95,7 +100,7 @@ class Undirected(Latent):
         return {
             "loss": infer.PersistentContrastiveDivergence(4),
             "optimizer": infer.adam(min(0.02, 0.08 / self.dim**0.5), weight_decay=0.02, momentum=0),
-            "patience": PATIENCE,
+            "patience": usual_patience(self.dim),
         }
 
     def _score(self, num_samples: int, *batch: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ppdeep import data, files
+from ppdeep import cuda, data, files
 from ppdeep.infer.batches import Loader, Rows
 from ppdeep.models.estimator import Estimator
 from ppdeep.nn.mixed import LIKELIHOODS, Mixed, likelihood_for
 from ppdeep.parts import sizes
 
 BLOCK = 4096  # rows
+_BLOCK_CELLS = 2**19
 _TYPICAL_ROWS = 32
 
 
@@ -30,7 +31,7 @@ def by_block(rows: Rows, answer: Callable[[Tensor], Tensor], size: int = BLOCK) 
 
 
 def has_holes(x: Tensor) -> Tensor:
-    return x.isnan().any(1)
+    return x.amax(1).isnan()  # a fifth of the time of isnan and any
 
 
 class Unsupervised(Estimator):
@@ -228,11 +229,17 @@ class Latent(Unsupervised):
         table = self._table(x, scored=False)
         with self._running(seed):
             rows = self._rows([table])
-            known = self._which(rows, self._knows)
-            order = np.flatnonzero(known), np.flatnonzero(~known)
-            parts = [direct(rows.take(chosen)[0], what) for chosen in blocks(order[0])]
+            means, known = None, np.empty(len(rows), bool)
+            size = max(256, min(BLOCK, cuda.room(_BLOCK_CELLS, self.device) // self.dim))
+            for block in (slice(start, start + size) for start in range(0, len(rows), size)):
+                (cells,) = rows.take(block)
+                known[block] = self._knows(cells).cpu().numpy()
+                found = direct(cells if known[block].all() else cells.nan_to_num(), what)
+                means = self.likelihood.blank.new_empty(len(rows), found.shape[1]) if means is None else means
+                means[block] = found
+            assert means is not None
             if noised := self.likelihood.noised:  # only bits can be conditioned on, so they are drawn
                 rows = rows.mapped(lambda x: (noised(x),))
-            parts += [sampled(rows.subset(chosen), what) for chosen in blocks(order[1])]
-            means = torch.cat([part.to(self.likelihood.blank) for part in parts])
-        return table, means[np.argsort(np.concatenate(order))]
+            for chosen in blocks(np.flatnonzero(~known)):
+                means[chosen] = sampled(rows.subset(chosen), what).to(means)
+        return table, means

@@ -37,14 +37,15 @@ class Bernoulli(Likelihood):
         self.center.fill_(0.5)
 
     def invalid(self, x: Tensor) -> Tensor:
-        return outside(x, 1)
+        # Arithmetic is several times as fast as comparing.
+        return (x - 1).mul_(x).abs_() > 0 if x.is_floating_point() else outside(x, 1)
 
     def adapt(self, summary: Summary) -> None:
         self.center.copy_((summary.mean * summary.count + 0.5) / (summary.count + 1))
 
     def features(self, x: Tensor) -> Tensor:
         centred = x.to(self.blank) - self.center.to(self.blank)
-        return centred.nan_to_num() if x.is_floating_point() else centred
+        return centred.nan_to_num_() if x.is_floating_point() else centred
 
     def initial_output(self) -> Tensor:
         return self.center.logit()

@@ -33,11 +33,12 @@ class Summary:
         count, total, squares = origin.new_zeros(3, len(origin))
         smallest, largest = torch.full_like(origin, torch.inf), torch.full_like(origin, -torch.inf)
         for chunk in chunks:
-            gap, count, lows, highs = chunk - origin, count + len(chunk), chunk, chunk
-            if chunk.is_floating_point():
+            gap, count = chunk.to(torch.float64, copy=True).sub_(origin), count + len(chunk)
+            lows, highs = chunk.amin(0), chunk.amax(0)
+            if lows.isnan().any():
                 count, gap = count - chunk.isnan().sum(0), gap.nan_to_num_()
-                lows, highs = chunk.nan_to_num(torch.inf), chunk.nan_to_num(-torch.inf)
-            smallest, largest = smallest.minimum(lows.amin(0)), largest.maximum(highs.amax(0))
+                lows, highs = chunk.nan_to_num(torch.inf).amin(0), chunk.nan_to_num(-torch.inf).amax(0)
+            smallest, largest = smallest.minimum(lows), largest.maximum(highs)
             total = total + gap.sum(0)
             squares = squares + gap.square_().sum(0)
         shift = total / count

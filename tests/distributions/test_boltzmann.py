@@ -180,3 +180,13 @@ def test_reverse_chains_visit_a_mode_that_only_the_last_starts_are_in():
     )
     found = fn.log_partition(AIS(max_states=0, max_temperatures=250))
     assert found.forward < 3 and abs(found.value - fn.log_partition().value) < 3 * found.stderr
+
+
+def test_a_narrow_mode_that_short_annealing_misses_both_ways_still_counts():
+    weight, visible, hidden = torch.full((16, 40), 2.0), torch.full((16,), -36.0), torch.full((40,), -17.0)
+    rates = [torch.full((16,), 1e-3), torch.full((40,), 1e-3)]
+    fn = RestrictedBoltzmann(weight, visible, hidden, rates=rates, starts=torch.zeros(8, 16))
+    with pytest.warns(AISWarning):
+        found = fn.log_partition(AIS(max_temperatures=250, max_states=1))
+    assert max(found.forward, found.reverse) < 1
+    assert found.value == pytest.approx(float(fn.machine.log_sum()), abs=0.01) and found.value > 20

@@ -185,3 +185,22 @@ def test_a_loaders_checkpoint_knows_its_data(tmp_path):
     assert run(X)["loss"] == run(X)["loss"]
     with pytest.raises(ValueError, match="no checkpoint"):
         run(X + 100)
+
+
+def test_a_second_module_of_the_same_name_is_trained_too():
+    x, nets = torch.randn(50, 1), [torch.nn.Linear(1, 1) for _ in range(2)]
+    for net in nets:
+
+        def model(x, net=net):
+            pyro.sample("y", dist.Normal(pyro.module("net", net)(x), 1.0).to_event(2), obs=3 * x)
+
+        ppdeep.fit(model, lambda x: None, x, epochs=300, optimizer=ppdeep.infer.adam(0.1))
+    assert [net.weight.item() for net in nets] == pytest.approx([3, 3], abs=0.05)
+
+
+def test_slow_and_endless_progress_does_not_keep_a_fit_running():
+    plateau, step = ppdeep.infer.schedule.Plateau(), 0
+    while not plateau.converged:
+        step += 50
+        plateau.observe(-1e-5 * step, step, 300, num_rows=150)
+    assert step < 2000

@@ -344,3 +344,22 @@ def test_a_change_is_seen_at_once_in_a_program_with_many_parameters(change):
         program.target = 100.0
         with pytest.warns(EagerWarning):
             assert svi.step() > 1000
+
+
+def test_a_distribution_built_beforehand_is_replayed():
+    prior = dist.Normal(0.0, 1.0, validate_args=True)
+    svi = ppdeep.SVI(
+        lambda: pyro.sample("x", prior, obs=pyro.param("x0", torch.tensor(2.0))),
+        lambda: None,
+        pyro.optim.Adam({"lr": 0.1}),
+        pyro.infer.Trace_ELBO(),
+    )
+    losses = [svi.step() for _ in range(10)]
+    assert svi.mode == "replayed" and losses[-1] < losses[0] - 1
+
+
+def test_the_epochs_of_a_fit_set_off_no_checks(monkeypatch):
+    check, calls = ppdeep.SVI._check, []
+    monkeypatch.setattr(ppdeep.SVI, "_check", lambda *args: calls.append(1) or check(*args))
+    ppdeep.DLGM(2, hidden_dims=4).fit(torch.randn(20, 2), epochs=120)
+    assert len(calls) == 8  # steps 4 to 8, 16, 32 and 64

@@ -314,3 +314,14 @@ def test_a_skewed_marginal_does_not_shift_the_samples_of_many_correlated_columns
     model = ppdeep.DDM(100, 2, dist.Beta(0.5, 3.0)).fit(x, epochs=1, seed=0)
     brightness = model.sample(2000, seed=0).mean(1)
     assert abs(brightness.mean()) < 0.4
+
+
+def test_as_a_learned_prior_it_keeps_both_latents_of_a_curve():
+    torch.manual_seed(3)
+    t = torch.randn(3000)
+    x = torch.stack([t, 0.5 * t**2 - 1 + 0.3 * torch.randn(3000)], 1) @ torch.randn(2, 5) + 0.3 * torch.randn(
+        3000, 5
+    )
+    model = ppdeep.DLGM(5, 2, "linear", prior=ppdeep.DDM(2, depth=2)).fit(x[:2500], epochs=30, seed=0)
+    best_gaussian = dist.MultivariateNormal(x.mean(0), x.T.cov()).log_prob(x[2500:]).mean()
+    assert model.log_density(x[2500:], num_samples=100, seed=0).mean() > best_gaussian + 0.3

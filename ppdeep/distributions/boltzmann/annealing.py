@@ -30,7 +30,8 @@ class LogPartition:
     """log Z, in nats.
 
     Attributes:
-        value: the larger of ``forward`` and ``reverse``, which gives the lower density.
+        value: the larger of ``forward`` and ``reverse``, which gives the lower density; or a mean-field
+            bound, if that shows that both have missed a mode.
         stderr: the larger of their standard errors, combined with half of their gap.
         num_temperatures: 0 for an exact sum.
         agreed: whether the estimates came within the tolerance before the budget ended.
@@ -56,7 +57,7 @@ def _log_weights(chains: Gibbs, betas: np.ndarray) -> Tensor:
 
     def step(beta: Any, rise: Any) -> None:
         total.add_(rise * chains.log_ratio().double())
-        chains.sweep(beta=beta)
+        chains.step(beta)
 
     count, sums = len(betas) - 1, [total.clone()]
     ends = {stretch[-1] for stretch in np.array_split(np.arange(count), min(_STRETCHES, count))}
@@ -71,10 +72,31 @@ def _from_base(machine: Machine, base: Machine, count: int) -> Gibbs:
 
 
 @torch.no_grad()
-def anneal(machine: Machine, base: Machine, count: int, num_temperatures: int) -> tuple[State, Tensor]:
-    """``count`` chains led from the base to the machine, and log weights whose exponentials have mean Z."""
+def anneal(machine: Machine, base: Machine, count: int, num_temperatures: int) -> State:
+    """``count`` chains, led from the base to the machine."""
     chains = _from_base(machine, base, count)
-    return chains.state, _log_weights(chains, np.linspace(0, 1, num_temperatures + 1)).sum(0) + base.log_sum()
+    betas = np.linspace(0, 1, num_temperatures + 1)[1:, None].tolist()
+    for _ in chains.repeat(chains.step, betas):
+        pass
+    return chains.state
+
+
+@torch.no_grad()
+def annealed_log_weights(machine: Machine, base: Machine, count: int, num_temperatures: int) -> Tensor:
+    """One for each of ``count`` such chains. Their exponentials have the mean Z."""
+    betas = np.linspace(0, 1, num_temperatures + 1)
+    return _log_weights(_from_base(machine, base, count), betas).sum(0) + base.log_sum()
+
+
+def least_log_z(machine: Machine, base: Machine, count: int = 64) -> float:
+    """The best mean-field bound on log Z, from starts that range from all units off to all on.
+
+    Training can leave a narrow, heavy mode far from the data, which short annealing misses in both directions.
+    """
+    shifts = torch.linspace(-8, 8, count, device=base.biases[0].device).to(base.biases[0])[:, None]
+    even = base.draw({i: base.biases[i] + shifts for i in base.side(0)})
+    fields = machine.mean_field({i: machine.field(i, even).sigmoid() for i in machine.side(1)}, 20)
+    return float(machine.mean_field_bound({i: fields[i] for i in machine.side(1)}).max())
 
 
 def log_mean(log_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,6 +160,7 @@ class AIS:
 
     def _estimate(self, machine: Machine, base: Machine, starts: Tensor | None, team: Team) -> LogPartition:
         betas = np.linspace(0, 1, min(self.min_temperatures, self.max_temperatures) + 1)
+        least = team.first(least_log_z(machine, base))
         while True:
             chains = _from_base(machine, base, math.ceil(self.num_chains / team.size))
             ahead = team.joined(_log_weights(chains, betas), 1)
@@ -145,11 +168,12 @@ class AIS:
             begin = chains.state[0] if starts is None else starts
             reverse, reverse_error, back = self._reverse(machine, base, begin, betas, team)
             both = [float(estimate + base.log_sum()) for estimate in (forward, reverse)]
-            gap, error = abs(both[0] - both[1]), float(forward_error.maximum(reverse_error))
+            value = max(*both, least)
+            gap, error = value - min(both), float(forward_error.maximum(reverse_error))
             count = len(betas) - 1
             agreed = not max(gap, error) > self.tolerance
             if agreed or count >= self.max_temperatures:
-                return LogPartition(max(both), math.hypot(error, gap / 2), both[0], both[1], count, agreed)
+                return LogPartition(value, math.hypot(error, gap / 2), both[0], both[1], count, agreed)
             betas = _respaced(
                 betas, ahead.var(1) + back.var(1).flip(0), min(4 * count, self.max_temperatures)
             )
@@ -162,7 +186,7 @@ class AIS:
         own = torch.arange(groups, device=starts.device) * team.size + team.rank
         x = starts[own * len(starts) // (groups * team.size)].repeat(_CHAINS_A_START, 1)
         upper = machine.given(x)[0]
-        above = anneal(upper, Machine(base.units[1:], base.biases[1:]), 1, 100 if upper.weights else 1)[0]
+        above = anneal(upper, Machine(base.units[1:], base.biases[1:]), 1, 100 if upper.weights else 1)
         chains = Gibbs(machine, {0: x} | {i + 1: state[0] for i, state in above.items()}, base)
         stretches = _log_weights(chains, betas[::-1])
         estimates = team.joined(-log_mean(stretches.sum(0).view(_CHAINS_A_START, groups))[0], 0)

@@ -143,7 +143,7 @@ class Boltzmann(TorchDistribution):
         count = shape[:-1].numel() // machine.batch_shape.numel()
         if machine.num_states <= min(MOST_STATES, 4 * num_temperatures * count):
             return self.as_data(machine.exact_sample(count)[0].reshape(shape))
-        state = anneal(machine, self.base(), count, num_temperatures)[0]
+        state = anneal(machine, self.base(), count, num_temperatures)
         return self.as_data(Gibbs(machine, state).sweep(num_temperatures // 10)[0].reshape(shape))
 
     @torch.no_grad()
@@ -202,9 +202,7 @@ class DeepBoltzmann(Boltzmann):
         """The mean-field bound, entropy included. Layers 2, 4, … are summed out given the others' means."""
         upper, term = self._given(value)
         fields = self.hidden_fields(upper)
-        means = {i: fields[i].sigmoid() for i in upper.side(0)}
-        entropy = sum(Binary().log_normalizer(fields[i]) - (m * fields[i]).sum(-1) for i, m in means.items())
-        return term + upper.marginal(means)[0] + entropy
+        return term + upper.mean_field_bound({i: fields[i] for i in upper.side(0)})
 
     def sampled_score(self, value: Tensor, num_steps: int) -> Tensor:
         """log f at a draw from the posterior, by Gibbs sweeps from the mean field's first pass.

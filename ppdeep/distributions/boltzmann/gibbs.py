@@ -1,6 +1,7 @@
 """Block Gibbs sampling of a `Machine`, at any temperature."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ppdeep import cuda
-from ppdeep.bits import times
+from ppdeep.bits import plus_times
 from ppdeep.distributions.boltzmann.machine import Machine, State
 
 _WARM_STEPS = 2  # after these, what the chains hold keeps its shape
@@ -30,24 +31,25 @@ class Gibbs:
         self.machine, self.state, self.base = machine, dict(state), base
         self._sent: State = {}  # each layer as its neighbours' inputs last saw it
         self._inputs: dict[int, Any] = {}
-        self._matrices: dict[tuple[int, int], Tensor] = {}
+        self._matrices = [dict(machine.neighbours(layer)) for layer in range(len(machine.units))]
         self._gaps = (
             [b - a for a, b in zip(base.biases, machine.biases, strict=True)] if base else machine.biases
         )
 
     def _catch_up(self, parity: int) -> None:
         """Bring one side's inputs up to date with the other side."""
-        stale = [i for i in self.machine.side(1 - parity) if self._sent.get(i) is not self.state[i]]
-        changes = {i: self.state[i] - self._sent[i] if i in self._sent else self.state[i] for i in stale}
+        changes = {}
+        for i in self.machine.side(1 - parity):
+            if (sent := self._sent.get(i)) is not (now := self.state[i]):
+                changes[i], self._sent[i] = now if sent is None else now - sent, now
         for layer in self.machine.side(parity):
-            total = self._inputs.get(layer, self._gaps[layer])
-            for other, matrix in self.machine.neighbours(layer):
+            total, matrices = self._inputs.get(layer, self._gaps[layer]), self._matrices[layer]
+            for other, matrix in matrices.items():
                 if other in changes:
-                    if (layer, other) not in self._matrices:
-                        self._matrices[layer, other] = matrix.contiguous()
-                    total = total + times(changes[other], self._matrices[layer, other])
+                    if layer in self._inputs:  # a transposed copy pays only if the chains go on
+                        matrix = matrices[other] = matrix.contiguous()
+                    total = plus_times(total, changes[other], matrix)
             self._inputs[layer] = total
-        self._sent |= {i: self.state[i] for i in stale}
 
     def update(self, parity: int, beta: Any = 1.0) -> None:
         """Redraw one side. A tensor ``beta`` broadcasts against [..., n_l]."""
@@ -63,12 +65,12 @@ class Gibbs:
                 field if self.machine.weights else field.expand_as(self.state[layer])
             )
 
-    def sweep(self, count: int = 1, beta: Any = 1.0) -> State:
-        def both_sides() -> None:
-            self.update(0, beta)
-            self.update(1, beta)
+    def step(self, beta: Any = 1.0) -> None:
+        self.update(0, beta)
+        self.update(1, beta)
 
-        for _ in self.repeat(both_sides, [()] * count):
+    def sweep(self, count: int = 1, beta: Any = 1.0) -> State:
+        for _ in self.repeat(partial(self.step, beta), [()] * count):
             pass
         return self.state
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ppdeep import cuda
-from ppdeep.bits import times
+from ppdeep.bits import plus_times
 from ppdeep.distributions.boltzmann.units import Binary
 
 MOST_STATES = 2**20
@@ -56,7 +56,7 @@ class Machine:
     def field(self, layer: int, state: Mapping[int, Tensor]) -> Tensor:
         field = self.biases[layer]
         for other, matrix in self.neighbours(layer):
-            field = field + times(state[other], matrix)
+            field = plus_times(field, state[other], matrix)
         return field
 
     def own_terms(self, state: State) -> Any:
@@ -81,7 +81,7 @@ class Machine:
 
     def given(self, x: Tensor) -> tuple["Machine", Tensor]:
         """The machine of the upper layers once the lowest is at ``x``, and the term of log f that it lacks."""
-        biases = [self.biases[1] + times(x, self.weights[0]), *self.biases[2:]]
+        biases = [plus_times(self.biases[1], x, self.weights[0]), *self.biases[2:]]
         return Machine(self.units[1:], biases, self.weights[1:]), self.own_terms({0: x})
 
     def given_some(self, x: Tensor) -> tuple["Machine", Tensor]:
@@ -98,6 +98,12 @@ class Machine:
                 fields[i] = self.field(i, means)
                 means[i] = self.units[i].mean(fields[i])
         return fields
+
+    def mean_field_bound(self, fields: State) -> Tensor:
+        """A lower bound on log Z, from independent bits with these fields on one side, entropy included."""
+        means = {i: field.sigmoid() for i, field in fields.items()}
+        entropy = sum(Binary().log_normalizer(fields[i]) - (m * fields[i]).sum(-1) for i, m in means.items())
+        return self.marginal(means)[0] + entropy
 
     # Sums over all states
 
@@ -133,6 +139,8 @@ class Machine:
 
     def log_sum(self) -> Tensor:
         """The exact log Z, with its gradient."""
+        if not self.weights:
+            return self.marginal({})[0]
 
         def part(index: Tensor) -> Tensor:
             return self._log_masses(index).logsumexp(0)
@@ -153,6 +161,8 @@ class Machine:
 
     @torch.no_grad()
     def exact_means(self) -> State:
+        if not self.weights:
+            return {i: mean.expand(*self.batch_shape, -1) for i, mean in enumerate(self.means())}
         log_z, means = self.log_sum(), dict.fromkeys(range(len(self.units)), torch.zeros((), device="cpu"))
         for index in self._chunks():
             state = self._states(index)

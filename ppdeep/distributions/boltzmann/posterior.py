@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ppdeep.distributions.boltzmann.annealing import anneal, log_mean
+from ppdeep.distributions.boltzmann.annealing import anneal, annealed_log_weights, log_mean
 from ppdeep.distributions.boltzmann.distribution import Boltzmann
 from ppdeep.distributions.boltzmann.gibbs import Gibbs
 from ppdeep.distributions.boltzmann.machine import Machine
@@ -22,7 +22,7 @@ class Posterior:
 
     def __init__(self, fn: Boltzmann, x: Tensor) -> None:
         self.fn, self.x = fn, fn.as_units(x)
-        self.has_holes = bool(self.x.isnan().any())
+        self.has_holes = bool(self.x.amax().isnan())
         self.machine, term = fn.machine.given_some(self.x) if self.has_holes else fn.machine.given(self.x)
         self.term = term + fn.log_jacobian(x)
         self.is_exact = self.machine.num_states <= MOST_ROW_STATES
@@ -47,13 +47,13 @@ class Posterior:
         if self.is_exact:
             value = (self.term + self.machine.log_sum()).double()
             return torch.stack([value, torch.zeros_like(value), torch.full_like(value, torch.inf)])
-        log_weights = anneal(self.machine, self._base(), num_chains, _TEMPERATURES[self.has_holes])[1]
+        log_weights = annealed_log_weights(
+            self.machine, self._base(), num_chains, _TEMPERATURES[self.has_holes]
+        )
         return torch.stack(log_mean(log_weights + self.term))
 
     def _chains(self, count: int) -> Gibbs:
-        return Gibbs(
-            self.machine, anneal(self.machine, self._base(), count, _TEMPERATURES[self.has_holes])[0]
-        )
+        return Gibbs(self.machine, anneal(self.machine, self._base(), count, _TEMPERATURES[self.has_holes]))
 
     def _by_layer(self, values: dict[int, Tensor]) -> list[Tensor]:
         layers = [values[i] for i in sorted(values)]
