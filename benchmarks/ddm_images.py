@@ -84,7 +84,7 @@ def ddm_mnist(folder: Path | None) -> None:
     print(f"  Gaussian: {_gaussian_bits(train, valid, test):.2f} bits a pixel", flush=True)
     penalties = DensityPenalties(100, anneal_from=(0.3, 0.8), anneal_steps=300)
     recipes = {
-        "onto": {"epochs": 10, "batch_size": 256},
+        "onto": {"epochs": 10, "batch_size": 256, "optimizer": adam(1.355e-3, 0.0345)},
         "sigmoid": {"epochs": 15, "batch_size": 256, "loss": penalties, "optimizer": adam(2e-3)},
     }
     for architecture, options in recipes.items():

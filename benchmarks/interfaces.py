@@ -53,7 +53,7 @@ class Size:
         return self.batch_size * self.steps // 4
 
 
-SIZES = Size("small", 14, 48, 3, 24, 96, 400, 2000), Size("large", 640, 512, 24, 160, 768, 60, 10_000)
+SIZES = Size("small", 14, 48, 3, 24, 96, 400, 2000), Size("large", 640, 512, 24, 160, 768, 100, 10_000)
 
 
 def _holed(x: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
         yield
     finally:
         for part, was_training in modes:
-            part.training = was_training
+            vars(part)["training"] = was_training
 
 
 @contextmanager

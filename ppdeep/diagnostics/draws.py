@@ -15,9 +15,9 @@ from ppdeep.diagnostics.programs import Group, Program, at_points, is_data
 from ppdeep.distributions.integrated import mark_of
 from ppdeep.infer.batches import Batch
 from ppdeep.infer.particles import Particles, Site, draw, is_point, log_prob_of, row_dim
-from ppdeep.infer.replay import replayed
 from ppdeep.models import DBN, DDM
 from ppdeep.models.undirected import Undirected
+from ppdeep.recording.replay import replayed
 
 _POOL = 2048  # rows that an annealed sampler makes, for prior draws to be picked from
 

@@ -20,9 +20,9 @@ from ppdeep import cuda
 from ppdeep.infer.batches import Batch, as_rows
 from ppdeep.infer.particles import Particles, Site, draw, is_point, log_prob_of, row_dim, varies_by_particle
 from ppdeep.infer.proposal import fitted_guide
-from ppdeep.infer.replay import replayed
 from ppdeep.models.beliefs import Beliefs
 from ppdeep.models.directed import Directed
+from ppdeep.recording.replay import replayed
 from ppdeep.runtime import LOCK, forked, seeded, unvalidated
 
 _CELLS = 2**22
@@ -244,7 +244,10 @@ class Program:
         run, integrate = replayed(first, count), None
         if num_particles and self._in_rows():
             integrate = replayed(
-                partial(self._integrated, num_particles), count, self.global_values(self.probe)
+                partial(self._integrated, num_particles),
+                count,
+                self.global_values(self.probe),
+                same_noise=True,
             )
         for _ in range(count):
             chunk, values = run()

@@ -26,7 +26,7 @@ from ppdeep.runtime import LOCK, forked, unused_seed
 from ppdeep.team import Team
 
 BATCH_SIZE = 128
-_STEPS_TO_REPAY_RECORDING = 100
+_STEPS_TO_REPAY_RECORDING = 50
 
 
 def fit(

@@ -207,8 +207,9 @@ class Run:
         """Score the epoch, keep its state if it is the one to return, and let the plateau rule see it."""
         self.unscored.append(record["loss"])
         record["validation"] = math.nan
-        is_costly = self.held_out is not None and getattr(self.svi.loss, "needs_score", False)
-        interval = max(_STEPS_BETWEEN_SCORES * (3 if is_costly else 1), (self.patience or 0) // 6)
+        # Such a loss's score rests on annealing, and is costly and noisy.
+        is_rough = self.held_out is not None and getattr(self.svi.loss, "needs_score", False)
+        interval = max(_STEPS_BETWEEN_SCORES * (3 if is_rough else 1), (self.patience or 0) // 6)
         if len(self.unscored) * self.train.steps < interval and not self._reason_to_stop():
             return
         if self.train.steps == 1 and hasattr(self.svi.loss, "settle"):
@@ -235,7 +236,10 @@ class Run:
                 self.kept, self.history.best_epoch = self.state.snapshot(), int(record["epoch"])
         self.unscored = []
         patience = self.patience or 2**62
-        if self.plateau.observe(score, self.step, patience, len(self.train)) and self.plateau.mark < math.inf:
+        if (
+            self.plateau.observe(score, self.step, patience, len(self.train), is_rough)
+            and self.plateau.mark < math.inf
+        ):
             self.state.restore(self.kept)
 
     def _validate(self, held_out: Rows | Loader) -> float:

@@ -35,7 +35,7 @@ class Plateau:
     def rate(self) -> float:
         return 0.25**self.cuts
 
-    def observe(self, score: float, step: int, patience: int, num_rows: int) -> bool:
+    def observe(self, score: float, step: int, patience: int, num_rows: int, is_noisy: bool = False) -> bool:
         """Take a score in nats a row; returns whether the rate was cut."""
         self.best = min(self.best, score)
         self.stale_scores += 1
@@ -45,6 +45,7 @@ class Plateau:
         # Progress slows as a fit goes on, so patience grows with it.
         if self.stale_scores < 3 or step - self.marked_step < max(patience, step // 10):
             return False
-        self.converged = self.cuts == 3 or (self.cuts > 0 and self.mark == self.mark_at_cut)
+        # A noisy score can set a lucky mark that one cut does not beat.
+        self.converged = self.cuts == 3 or (self.cuts > is_noisy and self.mark == self.mark_at_cut)
         self.cuts, self.mark_at_cut, self.marked_step, self.stale_scores = self.cuts + 1, self.mark, step, 0
         return True

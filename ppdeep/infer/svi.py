@@ -15,12 +15,12 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ppdeep.infer import rewrite, runners
-from ppdeep.infer.graph import Graph, Untraceable, record
-from ppdeep.infer.launch import Launch, can_capture
 from ppdeep.infer.pyro_losses import differentiable
 from ppdeep.infer.updates import update
 from ppdeep.infer.watch import Watch
+from ppdeep.recording import rewrite, runners
+from ppdeep.recording.graph import Graph, Untraceable, record
+from ppdeep.recording.launch import Launch, can_capture
 from ppdeep.runtime import unvalidated
 
 CHECK_INTERVAL = 200  # the longest that a change which no watch sees can go unnoticed, in steps

@@ -153,15 +153,14 @@ class DDM(Unsupervised):
             mixings[-1].start(mixings[-1].fixed * (2 * torch.randint_like(mixings[-1].log_diagonal, 2) - 1))
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
-        rate = 0.006 * min(1.0, 40 / self.dim) ** 0.5
         if self.is_original:
-            return {"loss": infer.DensityPenalties(), "optimizer": infer.adam(rate)}
+            return {
+                "loss": infer.DensityPenalties(),
+                "optimizer": infer.adam(min(0.006, 0.038 / self.dim**0.5)),
+            }
         # The decay stands for a prior on the matrices, so it counts for less with more rows.
-        return {
-            "loss": infer.ELBO(),
-            "optimizer": infer.adam(rate, min(10.0, 2000 / num_rows)),
-            "patience": 100,
-        }
+        optimizer = infer.adam(min(0.015, 0.05 / self.dim**0.5), min(4.0, 600 / num_rows))
+        return {"loss": infer.ELBO(), "optimizer": optimizer, "patience": 100}
 
     def _hooks(self, job: Job) -> dict[str, Any]:
         return {"score": None}  # the loss itself is the best score

@@ -102,15 +102,16 @@ class Directed(Latent):
         return self._generate(sizes(num_samples, "num_samples")[0], seed, {})
 
     def _generate(self, count: int, seed: int | None, given: dict[str, Tensor]) -> Any:
-        def run(start: int, size: int) -> Particles:
+        def run(start: int, size: int) -> Tensor:
             model = poutine.condition(
                 self.model, {name: v[start : start + size] for name, v in given.items()}
             )
-            return draw(model, self.guide, (None,), {"num_data": size}, None, purpose="density")
+            particles = draw(model, self.guide, (None,), {"num_data": size}, None, purpose="density")
+            return particles.model[self._site("obs")]["value"]
 
         with self._running(seed):
             # Rows that share a draw of the global sites are alike, so such draws are renewed often.
-            block = min(BLOCK, math.ceil(count / 64)) if run(0, 1).shares_draws() else BLOCK
-            runs = (run(start, min(block, count - start)) for start in range(0, count, block))
-            blocks = [particles.model[self._site("obs")]["value"] for particles in runs]
+            shared = draw(lambda x: None, self.guide, (None,), {}, None, purpose="density").shares_draws()
+            block = min(BLOCK, math.ceil(count / 64) if shared else self._block_size(self._width()))
+            blocks = [run(start, min(block, count - start)) for start in range(0, count, block)]
         return self._as_data(torch.cat(blocks))

@@ -123,6 +123,10 @@ class Unsupervised(Estimator):
     def _scored_tables(self, arrays: Sequence[Any]) -> list[data.Table]:
         return self._tables(arrays, {"x": self.likelihood.scorable()})
 
+    def _block_size(self, width: int) -> int:
+        """How many rows of this many numbers stay in the cache."""
+        return max(256, cuda.room(_BLOCK_CELLS, self.device) // width)
+
     def _which(self, rows: Rows, test: Callable[[Tensor], Tensor]) -> np.ndarray:
         return by_block(rows, test).cpu().numpy()
 
@@ -230,7 +234,7 @@ class Latent(Unsupervised):
         with self._running(seed):
             rows = self._rows([table])
             means, known = None, np.empty(len(rows), bool)
-            size = max(256, min(BLOCK, cuda.room(_BLOCK_CELLS, self.device) // self.dim))
+            size = min(BLOCK, self._block_size(self.dim))
             for block in (slice(start, start + size) for start in range(0, len(rows), size)):
                 (cells,) = rows.take(block)
                 known[block] = self._knows(cells).cpu().numpy()

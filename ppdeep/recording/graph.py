@@ -31,6 +31,7 @@ _AS_VIEWS = {
     aten.t_.default: aten.t.default,
     aten.transpose_.default: aten.transpose.int,
 }
+_NOISE = (aten.normal_.default, aten.uniform_.default, aten.randn.default, aten.randn_like.default)
 
 
 class Untraceable(Exception):
@@ -54,6 +55,14 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def mark_changes(graph: fx.Graph) -> None:
+    """Note on each node whether some node writes to its memory."""
+    changed = {storage for node in graph.nodes for storage in node.meta.get("writes", ())}
+    for node in reversed(graph.nodes):
+        items = (user.meta["changes"] for user in node.users if user.target is operator.getitem)
+        node.meta["changes"] = node.meta.get("storage") in changed or any(items)
+
+
 class _NoExports(TorchFunctionMode):
     """Catches the reads of a tensor's values that bypass the dispatcher."""
 
@@ -67,8 +76,9 @@ class _NoExports(TorchFunctionMode):
 class _Recorder(TorchDispatchMode):
     """Adds a node for each operator, and keeps what each in-place one overwrote."""
 
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Tensor], keeps_noise: bool) -> None:
         super().__init__()
+        self.keeps_noise = keeps_noise
         self.graph, self.inputs = fx.Graph(), list[Tensor]()
         self.nodes, self.storages, self.numbers = WeakIdKeyDictionary(), WeakIdKeyDictionary(), count()
         self.overwritten: list[tuple[Tensor, Tensor]] = []
@@ -112,10 +122,16 @@ class _Recorder(TorchDispatchMode):
             raise Untraceable(f"a tensor's shape depends on the data ({func})")
         if func is aten.lift_fresh.default:  # a literal, which each call must get anew
             func = aten.lift_fresh_copy.default
+        if self.keeps_noise and func in _NOISE:
+            noise = func(*args, **kwargs)
+            self.bind(noise, self.graph.call_function(aten.clone.default, (self.node_of(noise.clone()),)))
+            return noise
         named = {key: self.node_of(value) for key, value in kwargs.items()}
         node = self.graph.call_function(_AS_VIEWS.get(func, func), tuple(self.node_of(args)), named)
         if torch.Tag.inplace_view not in tags:
-            self.overwritten += [(target, target.clone()) for target in _written(func, args, kwargs)]
+            targets = _written(func, args, kwargs)
+            self.overwritten += [(target, target.clone()) for target in targets]
+            node.meta["writes"] = list(map(self.storage_of, targets))
         self.bind(result := func(*args, **kwargs), node)
         return result
 
@@ -150,11 +166,16 @@ class Graph:
             yield undo.pop_all
 
 
-def record(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> Graph:
-    """Run ``function`` once and undo its effects on tensors and on the random state."""
+def record(
+    function: Callable[..., list[Tensor]], arguments: Sequence[Tensor], keep_noise: bool = False
+) -> Graph:
+    """Run ``function`` once and undo its effects on tensors and on the random state.
+
+    With ``keep_noise``, its normal and uniform draws are captured, and not made anew in each call.
+    """
     # New aliases: a tensor passed twice, or also held in a closure, must not become one node.
     aliases = [argument.detach() for argument in arguments]
-    recorder = _Recorder(aliases)
+    recorder = _Recorder(aliases, keep_noise)
     torch.clear_autocast_cache()  # or a weight's earlier cast would pass for a tensor of its own
     try:
         with forked(), _NoExports(), recorder:
@@ -163,9 +184,7 @@ def record(function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -
         recorder.undo()
     graph = recorder.graph
     graph.output(recorder.node_of(results))
-    changed = {recorder.storage_of(target) for target, _ in recorder.overwritten}
-    for node in graph.nodes:
-        node.meta["changes"] = node.meta.get("storage") in changed
+    mark_changes(graph)
     graph.eliminate_dead_code()
     captured = []
     for node, tensor in list(zip(graph.find_nodes(op="placeholder"), recorder.inputs, strict=True))[

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ppdeep.infer.graph import layout_of
-from ppdeep.infer.rewrite import copied, is_pure
+from ppdeep.recording.graph import layout_of
+from ppdeep.recording.rewrite import IN_PLACE, copied, is_pure, is_spare
 
 aten = torch.ops.aten
 Runner = Callable[..., Sequence[Tensor]]
@@ -18,11 +18,10 @@ def _names(text: str) -> frozenset[str]:
 
 
 _ARITHMETIC = _names("add sub mul div add_ sub_ mul_ div_")
-_IN_PLACE = _names("abs add addmm clamp div exp log mul neg sigmoid sqrt sub")
 # Operators whose method, or function, takes the same arguments, and is called in a third of their time.
 _METHODS = (
     _ARITHMETIC
-    | _IN_PLACE
+    | IN_PLACE
     | _names("addcmul bmm clamp_ clone copy_ diagonal exp_ expand ge le logsumexp lt_ mean mm mv new_empty")
     | _names(
         "normal_ permute pow select split_with_sizes squeeze sum t transpose tril triu uniform_ unsqueeze view"
@@ -48,7 +47,7 @@ def interpret(graph: fx.Graph, fixed: Sequence[Tensor] = ()) -> Runner:
     for node, value in _worked_out(graph, fixed).items():
         node.replace_all_uses_with(constant(value, node), propagate_meta=True)
         graph.erase_node(node)
-    spare = {node for node in graph.nodes if _is_spare(node)}
+    spare = {node for node in graph.nodes if is_spare(node)}
     for node in graph.nodes:
         name, own = getattr(node.target, "_opname", None), layout_of(node)
         if name in _ARITHMETIC and len(node.args) == 2 and _is_plain_number(node.args[1], node.args[0]):
@@ -62,9 +61,7 @@ def interpret(graph: fx.Graph, fixed: Sequence[Tensor] = ()) -> Runner:
             node.target = getattr(torch, name)
         elif name in _METHODS and isinstance(node.args[0], fx.Node) and "out" not in node.kwargs:
             # Writing over a result that nothing else reads keeps the step's memory in the cache.
-            overwrites = (
-                name in _IN_PLACE and node.args[0] in spare and own and own == layout_of(node.args[0])
-            )
+            overwrites = name in IN_PLACE and node.args[0] in spare and own and own == layout_of(node.args[0])
             node.op, node.target = "call_method", name + "_" * bool(overwrites)
     scope = dict((code := graph.python_code("self")).globals)
     exec(code.src, scope)
@@ -78,7 +75,7 @@ def _worked_out(graph: fx.Graph, fixed: Sequence[Tensor]) -> dict[fx.Node, Tenso
     known = dict(zip(inputs[len(inputs) - len(fixed) :], fixed, strict=True))
     for node in filter(is_pure, graph.nodes):
         given = known
-        if node.target._opname in _OF_THE_SHAPE and (like := layout_of(node.args[0])):
+        if getattr(node.target, "_opname", None) in _OF_THE_SHAPE and (like := layout_of(node.args[0])):
             given = {node.args[0]: torch.empty_strided(*like[:2], dtype=like.dtype, device=like.device)}
         if all(part in given for part in node.all_input_nodes):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
@@ -97,15 +94,6 @@ def _is_plain_number(number: Any, other: Any) -> bool:
     like = layout_of(other)
     is_float = like is not None and like.device.type == "cpu" and like.dtype in (torch.float32, torch.float64)
     return is_float and isinstance(number, int | float)
-
-
-def _is_spare(node: Any) -> bool:
-    """Whether a node owns its memory, and has one reader."""
-    results: Any = getattr(getattr(node.target, "_schema", None), "returns", ())
-    owns = (
-        len(results) == 1 and results[0].alias_info is None and node.target is not aten._unsafe_view.default
-    )
-    return owns and len(node.users) == 1
 
 
 def steps_to_repay(graph: fx.Graph) -> float:

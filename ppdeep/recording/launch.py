@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ppdeep import cuda
-from ppdeep.infer.graph import Graph, is_random, layout_of
-from ppdeep.infer.runners import Runner
+from ppdeep.recording.graph import Graph, is_random, layout_of
+from ppdeep.recording.runners import Runner
 
 
 def can_capture(run: Runner, graph: Graph, inputs: Sequence[Tensor]) -> bool:

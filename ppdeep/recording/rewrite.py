@@ -1,16 +1,20 @@
 """Make a recorded graph leaner: drop idle and repeated operators, and pick product kernels."""
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import fx
 
 from ppdeep import products
-from ppdeep.infer.graph import is_random, layout_of
+from ppdeep.recording.graph import is_random, layout_of, mark_changes
 
 aten = torch.ops.aten
 
+IN_PLACE = frozenset(
+    ("abs", "add", "addmm", "clamp", "div", "exp", "log", "mul", "neg", "sigmoid", "sqrt", "sub")
+)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 
@@ -23,52 +27,63 @@ def copied(graph: fx.Graph) -> fx.Graph:
 
 def is_pure(node: Any) -> bool:
     """Whether a node's result follows from its arguments, and neither it nor they are ever written to."""
-    schema = getattr(node.target, "_schema", None)
-    if (
-        schema is None
-        or schema.is_mutable
-        or is_random(node)
-        or "empty" in schema.name
-        or not layout_of(node)
-    ):
-        return False
+    if node.target is not operator.getitem:
+        schema = getattr(node.target, "_schema", None)
+        if schema is None or schema.is_mutable or is_random(node) or "empty" in schema.name:
+            return False
     return not any(part.meta.get("changes", True) for part in (node, *node.all_input_nodes))
 
 
+def is_spare(node: Any) -> bool:
+    """Whether a node owns its memory, and has one reader."""
+    results: Any = getattr(getattr(node.target, "_schema", None), "returns", ())
+    owns = (
+        len(results) == 1 and results[0].alias_info is None and node.target is not aten._unsafe_view.default
+    )
+    return owns and len(node.users) == 1
+
+
 def simplify(graph: fx.Graph) -> None:
-    """Drop each node that repeats an earlier one, and let a product add itself to a sum."""
+    """Drop each node that repeats an earlier one. No result changes, even by rounding."""
     # An in-place change of shape would reach the original through a dropped alias.
     if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes):
         return
+    _replace(graph, _source)
+    graph.eliminate_dead_code()
+    for node in graph.nodes:
+        _out_of_place(node)
+    mark_changes(graph)
     seen: dict[Hashable, fx.Node] = {}
-    for node in list(graph.nodes):
-        earlier = _source(node)
-        if earlier is None and is_pure(node):
-            earlier = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
-        if earlier not in (None, node):
-            node.replace_all_uses_with(earlier)
-            graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        _join_product(node)
+    _replace(
+        graph, lambda n: seen.setdefault((n.target, repr(n.args), repr(n.kwargs)), n) if is_pure(n) else None
+    )
     graph.eliminate_dead_code()
 
 
-def _join_product(node: Any) -> None:
+def _replace(graph: fx.Graph, earlier_of: Callable[[fx.Node], fx.Node | None]) -> None:
+    for node in list(graph.nodes):
+        if (earlier := earlier_of(node)) is not None and earlier is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _out_of_place(node: Any) -> None:
+    """Undo a write that only saves memory, as it hides repeats and constants. A runner writes in place again."""
+    name, own = getattr(node.target, "_opname", ""), layout_of(node)
     if (
-        node.kwargs
-        or not is_pure(node)
-        or not layout_of(node) == layout_of(node.args[0]) == layout_of(node.args[1])
+        own
+        and name.endswith("_")
+        and name[:-1] in {*IN_PLACE, "nan_to_num", "silu"}
+        and is_spare(node.args[0])
     ):
-        return
-    for total, product in (node.args, node.args[::-1]):
-        if (
-            product.target is aten.mm.default
-            and product is not total
-            and len(product.users) == 1
-            and is_pure(product)
+        layouts = [layout_of(part) for part in node.all_input_nodes]
+        if own.strides == torch.empty(own.shape, device="meta").stride() and all(
+            layout and layout.dtype == own.dtype for layout in layouts
         ):
-            node.target, node.args = aten.addmm.default, (total, *product.args)
-            return
+            node.target, node.meta["writes"] = (
+                getattr(getattr(aten, name[:-1]), node.target._overloadname),
+                [],
+            )
 
 
 def _source(node: Any) -> Any:
@@ -83,10 +98,15 @@ def _source(node: Any) -> Any:
 
 
 def with_fast_products(graph: fx.Graph, *, bfloat16: bool) -> fx.Graph:
-    """A copy with its large products on a faster kernel; or the graph itself, if there is none."""
-    if not any(_kernel(node, bfloat16) for node in graph.nodes):
+    """A copy with faster large products, which round differently; or the graph itself, if none gains."""
+    if not any(_kernel(node, bfloat16) or _summands(node) for node in graph.nodes):
         return graph
     copy = copied(graph)
+    for node in list(copy.nodes):
+        if summands := _summands(node):
+            total, product = summands
+            node.target, node.args = aten.addmm.default, (total, *product.args)
+            copy.erase_node(product)
     for node in list(copy.nodes):
         if kernel := _kernel(node, bfloat16):
             *biases, left, right = node.args
@@ -94,6 +114,18 @@ def with_fast_products(graph: fx.Graph, *, bfloat16: bool) -> fx.Graph:
                 node.replace_all_uses_with(kernel(left, right, *biases), propagate_meta=True)
             copy.erase_node(node)
     return copy
+
+
+def _summands(node: Any) -> Any:
+    """If a large product could add itself to a sum: that sum, and the product."""
+    if node.target is not aten.add.Tensor or node.kwargs or not is_pure(node):
+        return None
+    own, *others = map(layout_of, (node, *node.args))
+    for total, product in (node.args, node.args[::-1]) if own and others == [own, own] else ():
+        alone = product is not total and len(product.users) == 1 and is_pure(product)
+        if product.target is aten.mm.default and alone and product.meta["layout"].shape.numel() >= 2**15:
+            return total, product
+    return None
 
 
 def _kernel(node: Any, bfloat16: bool) -> Any:
