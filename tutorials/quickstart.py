@@ -5,21 +5,21 @@
 # draw new ones, and restore ones that have lost their lower half.
 
 # %%
-import matplotlib.pyplot as plt
+import images
 import numpy as np
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import ppdeep
 
-images = load_digits().images.astype(int)  # each pixel counts ink from 0 to 16
-train, test = train_test_split(images, test_size=0.2, random_state=0)
+SOURCE = "digits"  # or "mnist", "usps", "cifar10", or the path of an .npz file
+
+train, test, levels = images.load(SOURCE)  # each pixel of a digit counts ink from 0 to 16
 
 # %% [markdown]
 # `fit` holds out a tenth of the rows, stops when they no longer improve, and keeps its best state.
 
 # %%
-model = ppdeep.DLGM(64, latent_dims=(12, 4), likelihood=ppdeep.nn.GreyLevels(17), hidden_dims=(128, 128))
+likelihood = ppdeep.nn.GreyLevels(levels)
+model = ppdeep.DLGM(train[0].size, latent_dims=(12, 4), likelihood=likelihood, hidden_dims=(128, 128))
 model.fit(train, max_time=45, seed=0)
 print(model.history)
 
@@ -29,9 +29,9 @@ print(model.history)
 
 # %%
 density = model.log_density(test, seed=0)
-counts = (train[..., None] == np.arange(17)).sum(0) + 0.5
-log_shares = np.log(counts / counts.sum(-1, keepdims=True))
-baseline = (log_shares * (test[..., None] == np.arange(17))).sum((1, 2, 3))
+counts = np.apply_along_axis(np.bincount, 0, train, minlength=levels) + 0.5  # [levels, *image]
+log_shares = np.log(counts / counts.sum(0))
+baseline = np.take_along_axis(log_shares, test, 0).reshape(len(test), -1).sum(1)
 
 print("Held-out log-density, nats an image (higher is better)")
 print(f"  DLGM                {density.mean():.1f} ± {density.mean_stderr():.1f}", end="  ")
@@ -43,7 +43,7 @@ print(f"  independent pixels  {baseline.mean():.1f} ± {baseline.std(ddof=1) / l
 
 # %%
 damaged = test[:12].astype(float)
-damaged[:, 4:] = np.nan
+damaged[:, test.shape[1] // 2 :] = np.nan
 sheets = {
     "samples": model.sample(12, seed=0),
     "held out": test[:12],
@@ -51,13 +51,5 @@ sheets = {
     "imputed: mean": model.impute(damaged, seed=0),
     "imputed: a draw": model.impute(damaged, num_samples=1, seed=0)[0],
 }
-
-figure, axes = plt.subplots(len(sheets), 12, figsize=(9, 3.6), layout="constrained")
-greys = plt.get_cmap("gray_r").with_extremes(bad="lightsteelblue")
-for row, (title, sheet) in zip(axes, sheets.items(), strict=True):
-    row[0].set_ylabel(title, rotation=0, ha="right", va="center")
-    for axis, image in zip(row, sheet, strict=True):
-        axis.imshow(image, cmap=greys, vmin=0, vmax=16)
-        axis.set(xticks=[], yticks=[])
-figure.savefig("quickstart.png", dpi=110)
+images.draw(sheets, levels).savefig("quickstart.png", dpi=110)
 print("Wrote quickstart.png")
