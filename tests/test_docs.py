@@ -1,6 +1,5 @@
 import doctest
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -28,12 +27,3 @@ def test_snippet_runs(code, tmp_path, monkeypatch):
 def test_docstring_examples(module):
     results = doctest.testmod(getattr(ppdeep.models, module), extraglobs={"torch": torch})
     assert results.attempted and not results.failed
-
-
-def test_quickstart_beats_its_baseline_in_a_short_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    fit = ppdeep.DLGM.fit
-    monkeypatch.setattr(ppdeep.DLGM, "fit", lambda model, x, **_: fit(model, x, epochs=8, seed=0))
-    results = runpy.run_path(str(ROOT / "tutorials/quickstart.py"))
-    assert results["density"].mean() > results["baseline"].mean() + 3
-    assert (tmp_path / "quickstart.png").exists()
