@@ -145,7 +145,8 @@ def test_posterior_diagnostics(run):
     assert found.spreads["diagonal"] < 0.3 and found.spreads["full"] == pytest.approx(1, abs=0.25)
     assert not found.diagnoses["diagonal"]["guide"].ok and found.diagnoses["full"]["guide"].ok
     assert found.ranking.index[0] == "two predictors"
-    assert found.ranking.filter(like="elpd").iloc[0, 0] == pytest.approx(found.exact_loo, abs=1)
+    elpd = found.loo.elpd if hasattr(found.loo, "elpd") else found.loo.elpd_loo  # ArviZ 1.x, and 0.x
+    assert elpd == pytest.approx(found.exact_loo, abs=1)
 
 
 def test_messy_table(run):

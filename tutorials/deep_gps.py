@@ -111,4 +111,4 @@ figure.savefig("deep_gps_regression.png")
 # layers have sharp jumps and nearly flat treads, and the higher held-out density.
 #
 # Look beyond the data too. One layer returns to its prior there, and says that it does not know. The deep model
-# carries its treads on, with narrow bands that nothing in the data supports.
+# carries its treads on, and is far surer of that than the data warrants: the true staircase has its next steps there.

@@ -72,8 +72,8 @@ figure.savefig("gaussianisation_depth.png")
 # %% [markdown]
 # One layer leaves corners and stray mass; the deeper models follow the spiral more closely, and score nearer the
 # truth. Every density sums to 1 on the grid, since each layer maps the whole plane onto itself. The colours show
-# where the spiral goes: it is thickened until its turns almost touch. A thin gap stays between them, which an
-# invertible map can narrow but never close.
+# where the spiral goes: it is thickened until its turns almost touch. The gap that stays between them is what the
+# model has failed to Gaussianise.
 #
 # ## Normal marginals are not enough
 
@@ -118,7 +118,7 @@ for (top, bottom), (name, model) in zip(axes.T, with_beta.items(), strict=True):
 figure.savefig("gaussianisation_beta.png")
 
 # %% [markdown]
-# The penalties spread each code over the unit interval, but nothing in them asks for independence: the codes are
-# still a spiral, and the density is poor. Sigmoid layers also reach only a part of the square, so their mass is below
-# 1, and `log_density` calls itself a lower bound. Under the likelihood, the codes fill the square and the density is
-# exact. It scores about as it did with normal codes: here the marginal matters little.
+# The penalties ask for each code's mean and variance, and nothing in them asks for independence: the codes are still
+# a spiral, and the density is poor. Sigmoid layers also need not reach the whole square, so their mass can fall short
+# of 1, and `log_density` calls itself a lower bound. Under the likelihood, the codes fill the square and the density
+# is exact. It scores about as it did with normal codes: here the marginal matters little.

@@ -115,8 +115,8 @@ print(f"{draws.mean():.0f} ± {draws.mean(1).std():.0f} over the imputed tables"
 # ## Odd rows
 #
 # In 40 of 1000 new flats, we replace the rent by that of another flat, at least twice or at most half as dear. Each
-# cell is ordinary by itself, and only the combination is wrong. A low log-density should find those rows. We compare it
-# with two of scikit-learn's detectors, trained on the filled table.
+# cell is possible by itself, and only the combination is wrong. A low log-density should find those rows. We compare
+# it with two of scikit-learn's detectors, trained on the filled table.
 
 # %%
 new = flats(1000)
@@ -152,6 +152,6 @@ figure.colorbar(shown, label="surprise, in nats")
 figure.savefig("messy_table_anomalies.png")
 
 # %% [markdown]
-# The log-density finds the altered rows best, with the local outlier factor close behind. The isolation forest, which
-# splits on one column at a time, finds few. In the least likely rows the rent takes most of the blame, and shares it
-# with the cells that it contradicts, such as the area.
+# The log-density and the local outlier factor both find most of the altered rows. The isolation forest, which splits
+# on one column at a time, finds few. In the least likely rows the rent takes most of the blame, and shares it with
+# the cells that it contradicts, such as the area.

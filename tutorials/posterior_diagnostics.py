@@ -107,7 +107,9 @@ for name, diagnosis in diagnoses.items():
 constant = torch.ones(80, 1)
 null = ppdeep.to_arviz(model, constant, y, guide=fitted(AutoNormal, constant)[0], seed=0)
 ranking = az.compare({"two predictors": exports["full"], "a constant": null})
-print(ranking.iloc[:, :4])
+print(ranking.to_string())
+loo = az.loo(exports["full"])
+print(loo)
 
 precision = torch.linalg.inv(x @ x.T + NOISE**2 * torch.eye(80))  # of y, with the weights integrated out
 exact_loo = dist.Normal(0.0, precision.diag() ** -0.5).log_prob(precision @ y / precision.diag()).sum().item()

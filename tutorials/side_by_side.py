@@ -68,13 +68,13 @@ images.draw(sheets).savefig("side_by_side_binary.png")
 
 # %% [markdown]
 # `mean` is in nats a row, and `stderr` is mostly the variation among rows. All models score the same rows, so judge a
-# gap by `difference_stderr`, which is smaller. A `lower_bound` errs low on average. An `ais` score rests on an
-# estimate of log Z, and can err either way.
+# gap by `difference_stderr`, which pairs them row by row. A `lower_bound` errs low on average. An `ais` score rests
+# on an estimate of log Z, and can err either way.
 #
 # Every family beats independent pixels by several nats. The order is that of a short race: the RBM has few weights
 # and a cheap step, while the DBN and the DBM divide their seconds among several stages. Sampling is another matter. A
 # model with a directed top layer draws rows in one pass, and one with an undirected top needs a long chain for each,
-# which takes a hundred times as long or more.
+# which takes some two orders of magnitude longer.
 #
 # ## Continuous data
 #
