@@ -17,6 +17,7 @@ autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 python_maximum_signature_line_length = 100
+strip_signature_backslash = True  # or an attribute such as model_ loses its underscore
 
 
 def skip_foreign(app, scope, name, member, skip, options):
