@@ -154,7 +154,7 @@ def _uci_run(folder: Path | None, name: str, index: int) -> tuple[float, float, 
     x, y, x_test, y_test = _split(folder, name, index)
     start, dim = time.perf_counter(), x.shape[1]
     rivals = {
-        "deep": ppdeep.DeepGP(dim, hidden_dims=(dim, dim)),
+        "deep": ppdeep.DeepGP(dim, hidden_dims=(dim, dim), likelihood="student_t"),
         "latent": ppdeep.DeepGP(dim, latent_inputs=1),
     }
     steps = -(-len(x) // 512)  # in an epoch

@@ -95,7 +95,7 @@ class State:
 
     def header(self) -> dict[str, Any]:
         """What the model's owner adds to a checkpoint, so that the file also opens as a model."""
-        return getattr(self.owners.get("model"), "file_header", dict)()
+        return getattr(self.owners.get("model"), "_file_header", dict)()
 
     def export(self) -> dict[str, Any]:
         optimizers = {

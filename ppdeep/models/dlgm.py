@@ -262,6 +262,13 @@ class DLGM(Guided, Directed):
     def _for_tables(options: dict[str, Any]) -> dict[str, Any]:
         return {} if options.get("weight_prior") is not None else {"transition": "residual"}
 
+    def _memorises(self) -> bool:
+        decoder = self.layers.maps[0]
+        is_flexible = (
+            self.arguments["transition"] in ("mlp", "residual") or self.arguments["decoder"] is not None
+        )
+        return is_flexible and not self.weights and any(p.requires_grad for p in decoder.parameters())
+
     def _run(self, job: Job) -> None:
         """A table's held-out rows are too dear to waste: a short last stage trains on all."""
         earlier = len(self.history)

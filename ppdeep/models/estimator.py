@@ -59,12 +59,12 @@ class Estimator(Part):
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         raise NotImplementedError
 
-    def open_arguments(self) -> list[str]:
+    def _open_arguments(self) -> list[str]:
         """The constructor arguments that are still left for the data to decide."""
         return ["likelihood"] if self.likelihood.is_open else []
 
     def _settle(self, summaries: Sequence[Summary], rows: Rows | Loader) -> dict[str, Any]:
-        """Values for the `open_arguments`."""
+        """Values for the `_open_arguments`."""
         return {"likelihood": self.likelihood.resized(summaries[-1])} if self.likelihood.is_open else {}
 
     def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
@@ -103,7 +103,7 @@ class Estimator(Part):
         ):
             yield
 
-    def remake(self, **changes: Any) -> None:
+    def _remake(self, **changes: Any) -> None:
         """Build the model anew, untrained, with some constructor arguments changed."""
         blank = self.likelihood.blank
         self.arguments.update(changes)
@@ -195,7 +195,7 @@ class Estimator(Part):
         if len(edited) <= len(now) * (0.5 if stepped else 0.8):
             frozen = {name for name, p in self.named_parameters() if not p.requires_grad}
             if changes := self._settle(scales, rows):
-                self.remake(**changes)
+                self._remake(**changes)
             for columns, summary in zip(self._columns().values(), scales, strict=True):
                 columns.adapt(summary)
             theirs = [*self.arguments.values(), *(m for m in self.modules() if isinstance(m, Kernel))]
@@ -304,7 +304,7 @@ class Estimator(Part):
 
     # Saving
 
-    def file_header(self) -> dict[str, Any]:
+    def _file_header(self) -> dict[str, Any]:
         dtype = str(self.likelihood.blank.dtype).removeprefix("torch.")
         return {"recipe": recipes.describe(self), "dtype": dtype, "formats": list(map(asdict, self.formats))}
 
@@ -317,7 +317,7 @@ class Estimator(Part):
             return
         with isolated(self, training=False):
             weights = {f"model.{name}": tensor for name, tensor in self.state_dict().items()}
-            files.write(path, self.file_header() | {"weights": weights, "history": asdict(self.history)})
+            files.write(path, self._file_header() | {"weights": weights, "history": asdict(self.history)})
 
 
 def _chunks(rows: Rows | Loader) -> Iterator[Batch]:

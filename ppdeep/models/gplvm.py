@@ -213,9 +213,9 @@ class DeepGPLVM(Guided, Directed):
     def _for_tables(options: dict[str, Any]) -> dict[str, Any]:
         return {}
 
-    def open_arguments(self) -> list[str]:
+    def _open_arguments(self) -> list[str]:
         guide = ["guide", "num_rows"] if self.arguments["guide"] == "auto" else []
-        return super().open_arguments() + (["num_rows"] if isinstance(self.latents, FreeForm) else guide)
+        return super()._open_arguments() + (["num_rows"] if isinstance(self.latents, FreeForm) else guide)
 
     def _settle(self, summaries: Sequence[Summary], rows: Rows | Loader) -> dict[str, Any]:
         changes, guide = super()._settle(summaries, rows), self.arguments["guide"]

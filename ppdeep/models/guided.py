@@ -107,8 +107,8 @@ class Guided(Estimator):
             return True
         return bool(self.automatic.started) and self.automatic.holds(self.likelihood.features(x))
 
-    def open_arguments(self) -> list[str]:
-        return super().open_arguments() + ["num_rows"] * self._is_positional()
+    def _open_arguments(self) -> list[str]:
+        return super()._open_arguments() + ["num_rows"] * self._is_positional()
 
     def _hold(self, rows: Rows | Loader) -> None:
         if self.automatic is None:
@@ -135,7 +135,26 @@ class Guided(Estimator):
             return super()._hooks(job)
         return {"loss": infer.ELBO(), "optimizer": infer.adam(0.01), "batch_size": len(job.train)}
 
+    def _memorises(self) -> bool:
+        """Whether only held-out rows keep the generative model from learning its training rows by heart."""
+        return False
+
+    def _fit_without_autoguide(self, job: Job) -> None:
+        automatic, self.automatic = self.automatic, None
+        try:
+            train, held_out = self._split(job.rows, "auto", job.options)
+            self._run(replace(job, train=train, held_out=held_out, is_spare=held_out is not None))
+        finally:
+            self.automatic = automatic
+
     def _run(self, job: Job) -> None:
+        if self.automatic and self._memorises() and not job.only("epochs") | job.only("max_time"):
+            # An autoguide cannot score held-out rows, so the family's own guide trains the model.
+            self._fit_without_autoguide(job.stage("model", 1.0).for_another_program())
+            self.automatic.started.fill_(False)
+            self.history.held_out = 0.0
+            with self._model_fixed(job):
+                return self._run(job)
         super()._run(job)
         if self.automatic is not None:  # the family's own guide is the start for other rows
             self._imitate(self, job)
@@ -147,7 +166,7 @@ class Guided(Estimator):
         if isinstance(self.likelihood, Gaussian):  # a guide may bring a default noise of its own
             changes["likelihood"] = old.likelihood
         history = self.history
-        self.remake(**changes)
+        self._remake(**changes)
         self.history, self.formats = history, old.formats
         theirs = dict(old.named_parameters()) | dict(old.named_buffers())
         with torch.no_grad():

@@ -121,20 +121,20 @@ def _matched(model: Any, tree: dict[str, Any], weights: dict[str, Tensor], path:
         raise ValueError(
             f"{path} holds a {recipe.get('part', 'subclass')!s:.100}, not a {type(model).__name__}."
         )
-    unsettled = model.open_arguments()
+    unsettled = model._open_arguments()
     trial = copy.deepcopy(model) if unsettled else model
     with _interpreting(path):
         saved = recipe.get("arguments", {})
         with Allowance(tree):
             if changes := {key: recipes.rebuild(saved[key]) for key in unsettled if key in saved}:
-                trial.remake(**changes)
+                trial._remake(**changes)
         argument = recipes.difference(recipe, recipes.describe(trial))
     if argument:
         raise ValueError(f"The model is not built like the one in {path}: they differ in {argument}.")
     if key := _misfit(trial, weights):
         raise ValueError(f"The model is not built like the one in {path}: they differ at {key:.300}.")
     if changes:
-        model.remake(**changes)
+        model._remake(**changes)
     return model
 
 

@@ -24,7 +24,7 @@ _CALIBRATION_ROWS = 5000
 
 def check_tunable(model: Any) -> None:
     amortized = isinstance(model, DeepGPLVM) and not (
-        isinstance(model.latents, FreeForm) or model.open_arguments()
+        isinstance(model.latents, FreeForm) or model._open_arguments()
     )
     if not (amortized or isinstance(model, DDM | DLGM)):
         raise ValueError(

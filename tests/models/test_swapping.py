@@ -234,3 +234,12 @@ def test_the_posterior_of_the_noise_is_the_conjugate_one():
     assert model.likelihood.log_doubt.exp().item() == pytest.approx(400**-0.5, rel=0.3)
     np.testing.assert_allclose(model.predict(x).stddev, y.std(), rtol=0.07)
     assert len(model._components((torch.zeros(1, 1),), 8).base.scale.unique()) == 8
+
+
+def test_a_default_fit_with_an_autoguide_does_not_learn_its_rows_by_heart():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(160, 1)) * np.ones(6) + random.normal(size=(160, 6))
+    model = ppdeep.DLGM(6, guide=AutoNormal).fit(x[:60], seed=0)
+    truth = dist.MultivariateNormal(torch.zeros(6), torch.eye(6) + 1).log_prob(torch.tensor(x[60:]).float())
+    assert model.log_density(x[60:], num_samples=200, seed=0).mean() > truth.mean() - 1
+    assert model.guide(torch.tensor(x[:60])).shape == (60, 6)
