@@ -44,6 +44,19 @@ def plain_export(model: Any, guide: Any, *data: torch.Tensor, particles: int = 1
             torch.atleast_2d(log_likelihood).logsumexp(0).sub(math.log(particles))
 
 
+@torch.no_grad()
+def vectorised_export(model: Any, guide: Any, x: torch.Tensor, draws: int = DRAWS, at_once: int = 20) -> None:
+    """The same with a plate of draws, which a program without global sites allows."""
+    with pyro.validation_enabled(False):
+        for done in range(0, draws, at_once):
+            with pyro.plate("draws", at_once, dim=-2):
+                proposed = poutine.trace(guide).get_trace(x)
+                cells = poutine.trace(poutine.replay(model, trace=proposed)).get_trace(x).nodes["obs"]["fn"]
+                cells.log_prob(x), cells.sample()
+                if done < PRIOR_DRAWS:
+                    poutine.uncondition(model)(x)
+
+
 def _case(name: str) -> tuple[Any, Any]:
     torch.manual_seed(0)
     warnings.simplefilter("ignore", ppdeep.diagnostics.ExportWarning)
@@ -74,6 +87,10 @@ def export(_: Path | None) -> None:
     for name in ("DLGM", "DeepGP", "hierarchical regression"):
         peer, ours = _case(name)
         race(name, peer, {"ppdeep": ours}, 1, 3)
+        if name == "DLGM":
+            race(
+                "DLGM, with a plate of draws", partial(vectorised_export, *peer.args), {"ppdeep": ours}, 1, 3
+            )
         print(f"    the whole process takes {in_new_process(_export_once, name)[1]:.2f} GB", flush=True)
 
 

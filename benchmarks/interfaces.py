@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ppdeep
 from benchmarks import stock
-from benchmarks.diagnostics import plain_export
+from benchmarks.diagnostics import plain_export, vectorised_export
 from benchmarks.gp_peers import PeerDeepGP, PeerGPLVM
 from benchmarks.measure import flushed, seconds_of
 from benchmarks.peers import PlainBeliefNet, PlainVAE
@@ -77,9 +77,8 @@ def _own_epochs(model: Any, size: Size, x: Tensor, loss: Any = None) -> Callable
 
 def _export(model: Any, *arrays: Tensor, program: Any = None, particles: int = 1) -> Row:
     few, ours = [array[:200] for array in arrays], partial(ppdeep.to_arviz, model, num_draws=200)
-    peer = program and partial(
-        plain_export, program.model, program.guide, *few, particles=particles, draws=200
-    )
+    export = vectorised_export if particles == 1 else partial(plain_export, particles=particles)
+    peer = program and partial(export, program.model, program.guide, *few, draws=200)
     return "to_arviz", partial(ours, *few), ("Pyro" if program is not model else OWN) if peer else "", peer
 
 
@@ -180,7 +179,7 @@ def belief_net(size: Size) -> Iterator[Row]:
 
 
 def _machine(model: Any, size: Size, x: Tensor) -> Iterator[Row]:
-    """Given log Z, which `ais` times. The peer takes as many sweeps and chains."""
+    """Given log Z, which `ais` times. The peer takes as many sweeps and chains, but a small RBM samples exactly."""
     model.fit(x[:4000], epochs=1, seed=0).log_partition(ais := ppdeep.infer.AIS(max_temperatures=250))
     plain, rows = (
         stock.PlainMachine(model.layers().machine),
@@ -317,6 +316,8 @@ def _measured(row: Row, rate: float | None, rounds: int) -> list[str]:
 
 def interfaces(_: Path | None, families: Any = FAMILIES, methods: Any = None, rounds: int = 3) -> None:
     """each method, in ms: small, its ratio to the peer, large, its ratio, and its share of the product rate"""
+    import arviz  # noqa: F401  (the peers would need it too)
+
     print(f"  products run at {(rate := product_rate()) / 1e9:.0f} GFLOP/s")
     with threadpool_limits(torch.get_num_threads()), warnings.catch_warnings(action="ignore"):
         for family in families:

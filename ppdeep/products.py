@@ -35,5 +35,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = x @ weight.squeeze(-3).mT
         return product if bias is None else product + bias
     if not torch.is_grad_enabled() and suits_onednn(x) and is_large(x.shape[:-1].numel(), *weight.shape):
+        bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
         return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

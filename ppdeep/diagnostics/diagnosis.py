@@ -22,7 +22,6 @@ from ppdeep.distributions.boltzmann import AIS, AISWarning, Gibbs
 from ppdeep.infer.batches import Batch, Rows
 from ppdeep.infer.particles import generative_parameters, row_dim
 from ppdeep.models import DBN, DDM, DeepGP, DenoisingAutoencoder
-from ppdeep.models.beliefs import Beliefs
 from ppdeep.models.estimator import Estimator
 from ppdeep.models.undirected import Undirected
 from ppdeep.nn.pca import principal_axes
@@ -246,7 +245,8 @@ def _amortisation(family: Any, batch: Batch, log_weights: Tensor, group: int) ->
     fixed = set(generative_parameters(program.model, program.guide, program.batch, tuned.parameters()))
     for name, parameter in tuned.named_parameters():
         parameter.requires_grad_(name.startswith(_ENCODERS) and parameter not in fixed)
-    loss = infer.VIMCO(max(2, group)) if isinstance(family, Beliefs) else infer.ImportanceWeighted(group)
+    is_smooth = all(site["fn"].has_rsample for site in program.probe.guide.values())
+    loss = infer.ImportanceWeighted(group) if is_smooth else infer.VIMCO(max(2, group))
     options: dict[str, Any] = {"optimizer": infer.adam(2e-3), "trace": False, "progress": False, "seed": 0}
     with isolated(tuned, training=False), unvalidated():
         infer.fit(

@@ -57,7 +57,7 @@ class Rows:
         if isinstance(array, Tensor):
             return array[rows].to(self.device, non_blocking=queued and not array.is_pinned()).contiguous()
         # A slice is copied too: torch cannot wrap a read-only array.
-        tensor = torch.from_numpy(np.require(array[rows], requirements="COWE"))
+        tensor = torch.from_numpy(np.require(array[rows], requirements=["C", "W", "O", "E"]))
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, non_blocking=queued)
 
     @cached_property

@@ -98,6 +98,11 @@ class RowProposal:
         self.model, self.guide, self.batch = model, guide, batch
         guided = _draw(model, guide, batch, {}, _SCOUTS)
         sites = [p for p, _ in guided.latent() if p is not None and row_dim(p) is not None]
+        for site in (site for site in sites if site["fn"].support.is_discrete):
+            raise ValueError(
+                f"Site '{site['name']}' is discrete, so no Gaussian proposal can be fitted to a row with missing "
+                "cells. A family with such latents needs an _estimate of its own, as the belief nets have."
+            )
         self.maps = {site["name"]: supports.onto(site["fn"].support) for site in sites}
         self.shapes = {s["name"]: self.maps[s["name"]].inverse_shape(s["value"].shape)[2:] for s in sites}
         self.dtype = sites[0]["value"].dtype

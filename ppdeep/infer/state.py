@@ -47,7 +47,8 @@ class State:
         for name, site in capture.trace.nodes.items():
             read[name], own = site["value"].unconstrained(), site["args"][-1]
             # An earlier module of the same name holds the place, so this one would never be trained.
-            if isinstance(own, nn.Parameter) and own is not read[name] and read[name] not in trained:
+            is_idle = read[name].requires_grad and read[name] not in trained
+            if "$$$" in name and isinstance(own, nn.Parameter) and own is not read[name] and is_idle:
                 del store[name]
                 read[name] = pyro.param(name, own).unconstrained()
         return read

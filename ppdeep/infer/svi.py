@@ -51,6 +51,7 @@ class _Recording:
     steps_to_repay: float
     watch: Watch
     arguments: list[Any]  # keeps alive the objects that its signature knows by identity
+    trainable: list[bool]
     compiled: bool = False
     launch: Launch | None = None
     may_launch: bool = True  # until a CUDA graph has been tried for the present `run`
@@ -191,7 +192,7 @@ class SVI:
             or calls in (16, 32, 64, 128)
             or calls % CHECK_INTERVAL == 0
             or recording.watch.changed()
-            or not all(parameter.requires_grad for parameter in recording.parameters)
+            or _trainable(recording.graph) != recording.trainable
         ):
             corrected = self._check(signature, tensors, args, kwargs)
             if corrected is not None:
@@ -207,8 +208,10 @@ class SVI:
         """An eager step, which ends all replay if the program keeps Python state that a replay would stop."""
         watch = Watch(self.model, self.guide, self.loss, *objects)
         gradients = self.eager_gradients(*args, **kwargs)
-        if watch.numbers_changed():
-            self._give_up("it changes a Python number or list of its own, such as a step count")
+        if watch.state_changed():
+            self._give_up(
+                "it changes a Python number or list of its own, such as a step count, or rebinds a tensor"
+            )
         return gradients
 
     def _record(self, args: tuple, kwargs: dict, tensors: list[Tensor]) -> _Recording:
@@ -237,9 +240,15 @@ class SVI:
         nodes = rewrite.with_fast_products(graph.nodes, bfloat16=self.precision == "bfloat16")
         exact = runners.interpret(graph.nodes)
         run = exact if nodes is graph.nodes else runners.interpret(nodes)
+        inputs = [*tensors, *graph.captured]
+        try:
+            if not _is_close(graph, run, exact, inputs):
+                nodes, run = graph.nodes, exact
+        except Exception as error:  # an operator that works only under autograd, such as oneDNN's LSTM
+            raise Untraceable(f"replaying it raised {type(error).__name__}") from error
         objects = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-        repaid = runners.steps_to_repay(nodes)
-        return _Recording(graph, parameters, exact, nodes, run, repaid, self._watch(objects), objects)
+        repaid, watch = runners.steps_to_repay(nodes), self._watch(objects)
+        return _Recording(graph, parameters, exact, nodes, run, repaid, watch, objects, _trainable(graph))
 
     def _watch(self, objects: list[Any]) -> Watch:
         return Watch(pyro.get_param_store(), self.model, self.guide, self.loss, *objects)
@@ -250,8 +259,7 @@ class SVI:
         """Run the program and its recording on the same noise. If they differ, return the program's result."""
         recording = self._recordings[signature]
         graph, inputs = recording.graph, [*tensors, *recording.graph.captured]
-        with graph.rehearsal(inputs), torch.no_grad():
-            replayed = [output.clone() for output in recording.exact(*inputs)]
+        replayed = _rehearsed(graph, recording.exact, inputs)
         with graph.rehearsal(inputs) as keep:
             eager = self._watched_gradients(recording.arguments, args, kwargs)
             if not self.trace or list(map(id, eager.parameters)) != list(map(id, recording.parameters)):
@@ -275,7 +283,8 @@ class SVI:
             try:
                 with recording.graph.rehearsal(inputs):
                     run = runners.compile_graph(recording.nodes, inputs)
-                    run(*inputs)
+                if not _is_close(recording.graph, run, recording.exact, inputs):
+                    raise ArithmeticError
             except Exception as error:  # most often, there is no C++ compiler
                 if self.compile:
                     warnings.warn(f"The step is replayed uncompiled: {type(error).__name__}.", stacklevel=5)
@@ -307,11 +316,28 @@ def _describe(value: Any) -> Hashable:
     return repr(value) if isinstance(value, (*_PLAIN, np.generic)) else id(value)
 
 
-def _agree(replayed: Sequence[Tensor], eager: Sequence[Tensor]) -> bool:
+def _trainable(graph: Graph) -> list[bool]:
+    return [tensor.requires_grad for tensor in graph.captured]
+
+
+def _rehearsed(graph: Graph, run: runners.Runner, inputs: list[Tensor]) -> list[Tensor]:
+    with graph.rehearsal(inputs), torch.no_grad():
+        return [output.clone() for output in run(*inputs)]
+
+
+def _is_close(graph: Graph, run: runners.Runner, exact: runners.Runner, inputs: list[Tensor]) -> bool:
+    """Loosely, as other rounding can flip a drawn bit. It guards against a wrong kernel, not an imprecise one."""
+    expected = _rehearsed(graph, exact, inputs)
+    return run is exact or _agree(_rehearsed(graph, run, inputs), expected, (2e-2, 0.3))
+
+
+def _agree(
+    found: Sequence[Tensor], expected: Sequence[Tensor], limits: tuple[float, float] = (1e-5, 1e-3)
+) -> bool:
     """Equal but for rounding: tightly in the loss, more loosely in gradients, whose sums cancel."""
-    for index, (ours, theirs) in enumerate(zip(replayed, eager, strict=True)):
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         if not torch.equal(ours, theirs):
-            error = (ours - theirs).nan_to_num().norm()
-            if error > (1e-3 if index else 1e-5) * (theirs.nan_to_num().norm() + 1e-3):
+            error = (ours - theirs).masked_fill(~theirs.isfinite(), 0).norm()
+            if not error <= limits[index > 0] * (theirs.nan_to_num().norm() + 1e-3):
                 return False
     return True

@@ -94,7 +94,11 @@ class Watch:
         except (LookupError, ValueError):
             return True
 
-    def numbers_changed(self) -> bool:
-        return any(
-            isinstance(value, int | float) and repr(_read(*slot)) != repr(value) for *slot, value in self.seen
-        )
+    def state_changed(self) -> bool:
+        """Whether a number has changed, or a tensor that is no parameter has been replaced by another."""
+        for *slot, value in self.seen:
+            if isinstance(value, int | float) and repr(_read(*slot)) != repr(value):
+                return True
+            if isinstance(value, Tensor) and not value.requires_grad and _read(*slot) is not value:
+                return True
+        return False

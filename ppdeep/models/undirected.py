@@ -48,10 +48,11 @@ def visible_units(given: Any, named: dict[str, type[Likelihood]], dim: int) -> L
 def rough_log_z(fn: Boltzmann) -> float:
     """For validation scores. A fit keeps its best one, so this must not err low where chains miss a mode.
 
-    Short runs are biased both ways by about as much. So their mean serves, unless a lower bound exceeds it.
+    Short runs are biased both ways by about as much. So their mean serves, unless the forward run, which tends
+    to be too low, or the mean-field bound exceeds it.
     """
     found = _QUICK(fn.machine, fn.base, fn.starts)
-    return (found.forward + found.reverse) / 2 if found.value == found.reverse else found.value
+    return max((found.forward + found.reverse) / 2, found.forward, found.least)
 
 
 class Undirected(Latent):

@@ -4,10 +4,12 @@
 """
 
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +71,11 @@ class _NoExports(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             raise Untraceable(f"it reads a tensor's values in Python (.{func.__name__})")
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Untraceable("it assigns to a tensor's .data; change that in place")
+        builds = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
+        if builds and any(isinstance(item, Tensor) for item in tree_leaves(args[0])):
+            raise Untraceable("it builds a tensor from a list of tensors; use torch.stack")
         # A distribution that was built beforehand still validates, and the eager steps have seen to that.
         return True if func is torch._is_all_true else func(*args, **(kwargs or {}))
 
@@ -116,10 +123,10 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tags = kwargs or {}, func.tags
         if torch.Tag.data_dependent_output in tags:
-            raise Untraceable("it branches on a tensor's value or reads it in Python")
+            raise Untraceable(f"it branches on a tensor's value or reads it in Python ({_caller()})")
         by_position = func is aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
         if torch.Tag.dynamic_output_shape in tags and not by_position:
-            raise Untraceable(f"a tensor's shape depends on the data ({func})")
+            raise Untraceable(f"a tensor's shape depends on the data ({func}, {_caller()})")
         if func is aten.lift_fresh.default:  # a literal, which each call must get anew
             func = aten.lift_fresh_copy.default
         if self.keeps_noise and func in _NOISE:
@@ -138,6 +145,17 @@ class _Recorder(TorchDispatchMode):
     def undo(self) -> None:
         for target, old in reversed(self.overwritten):
             target.data.copy_(old)
+
+
+def _caller() -> str:
+    """The innermost line that is neither torch's nor this file's."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    frame = next(
+        f
+        for f in frames
+        if f.f_globals.get("__name__", "").partition(".")[0] != "torch" and f.f_globals is not globals()
+    )
+    return f"at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
 def _written(func: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:

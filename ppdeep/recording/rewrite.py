@@ -151,6 +151,6 @@ def _by_onednn(left: fx.Node, right: fx.Node, bias: fx.Node | None = None) -> fx
     weight = call(aten.t.default, (right,))
     if strides not in ((columns, 1), (1, rows)):
         weight = call(aten.clone.default, (weight,), {"memory_format": torch.contiguous_format})
-    by_column = bias if bias and bias.meta["layout"].shape == (columns,) else None
+    by_column = bias if bias and bias.meta["layout"][:2] == ((columns,), (1,)) else None
     product = call(torch.ops.mkldnn._linear_pointwise.default, (left, weight, by_column, "none", [], ""))
     return product if bias is by_column else call(aten.add_.Tensor, (product, bias))

@@ -50,7 +50,12 @@ def interpret(graph: fx.Graph, fixed: Sequence[Tensor] = ()) -> Runner:
     spare = {node for node in graph.nodes if is_spare(node)}
     for node in graph.nodes:
         name, own = getattr(node.target, "_opname", None), layout_of(node)
-        if name in _ARITHMETIC and len(node.args) == 2 and _is_plain_number(node.args[1], node.args[0]):
+        if (
+            own
+            and name in _ARITHMETIC
+            and len(node.args) == 2
+            and _is_plain_number(node.args[1], node.args[0])
+        ):
             # Torch would wrap the number in a tensor at each call.
             node.update_arg(1, constant(torch.tensor(node.args[1], dtype=own.dtype, device="cpu"), node))
         if name in ("add", "mul") and not node.kwargs and len(node.args) == 2 and node.args[1] in spare:
@@ -62,6 +67,7 @@ def interpret(graph: fx.Graph, fixed: Sequence[Tensor] = ()) -> Runner:
         elif name in _METHODS and isinstance(node.args[0], fx.Node) and "out" not in node.kwargs:
             # Writing over a result that nothing else reads keeps the step's memory in the cache.
             overwrites = name in IN_PLACE and node.args[0] in spare and own and own == layout_of(node.args[0])
+            overwrites = overwrites and not (name == "addmm" and node.args[0] in node.args[1:])
             node.op, node.target = "call_method", name + "_" * bool(overwrites)
     scope = dict((code := graph.python_code("self")).globals)
     exec(code.src, scope)

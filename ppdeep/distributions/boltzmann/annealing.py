@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class LogPartition:
         stderr: the larger of their standard errors, combined with half of their gap.
         num_temperatures: 0 for an exact sum.
         agreed: whether the estimates came within the tolerance before the budget ended.
+        least: that mean-field bound.
     """
 
     value: float
@@ -43,6 +44,7 @@ class LogPartition:
     reverse: float
     num_temperatures: int = 0
     agreed: bool = True
+    least: float = field(default=-math.inf, repr=False)
 
 
 def independent(machine: Machine, means: State) -> Machine:
@@ -173,7 +175,7 @@ class AIS:
             count = len(betas) - 1
             agreed = not max(gap, error) > self.tolerance
             if agreed or count >= self.max_temperatures:
-                return LogPartition(value, math.hypot(error, gap / 2), both[0], both[1], count, agreed)
+                return LogPartition(value, math.hypot(error, gap / 2), both[0], both[1], count, agreed, least)
             betas = _respaced(
                 betas, ahead.var(1) + back.var(1).flip(0), min(4 * count, self.max_temperatures)
             )
