@@ -18,7 +18,7 @@ from ppdeep.models.directed import Directed
 from ppdeep.models.job import Job
 from ppdeep.models.rbm import RBM, stack, untrained
 from ppdeep.models.undirected import TYPICAL_ROWS
-from ppdeep.models.unsupervised import blocks
+from ppdeep.models.unsupervised import Latent, blocks
 from ppdeep.nn import sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Summary
@@ -33,6 +33,7 @@ class Beliefs(Directed):
     """A family gives `_top` and, in `model`, calls `_downward` from it."""
 
     layers: BeliefLayers
+    _usual_particles = Latent._usual_particles
     _prior_share = 0.0  # of the particles that score a complete row
 
     def _top(self) -> Any:

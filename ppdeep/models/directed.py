@@ -22,6 +22,8 @@ _RESTARTS = 4
 class Directed(Latent):
     """A model whose guide proposes latents for importance sampling. A family adds `_embed` and `_width`."""
 
+    _usual_particles = 1024  # they cost little beside the fitting of a row's proposal
+
     def _width(self) -> int:
         """The most numbers that the model holds for one particle of one row."""
         raise NotImplementedError

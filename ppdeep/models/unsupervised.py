@@ -143,6 +143,7 @@ class Latent(Unsupervised):
 
     latent_dims: tuple[int, ...]
     sample: Callable
+    _usual_particles = 256  # for `impute`
 
     def _embed(self, x: Tensor, layer: int) -> Tensor:
         """The guide's mean of one layer, for rows that it `_knows`."""
@@ -161,7 +162,12 @@ class Latent(Unsupervised):
         return ~has_holes(x)
 
     def impute(
-        self, x: Any, *, num_samples: int | None = None, num_particles: int = 256, seed: int | None = None
+        self,
+        x: Any,
+        *,
+        num_samples: int | None = None,
+        num_particles: int | None = None,
+        seed: int | None = None,
     ) -> Any:
         """Fill the missing cells of ``x``; observed cells are untouched.
 
@@ -170,7 +176,8 @@ class Latent(Unsupervised):
         Args:
             num_samples: return this many joint posterior draws instead, stacked on a new first axis (for a
                 DataFrame, a list).
-            num_particles: importance samples for each row; at least four are taken for each draw.
+            num_particles: importance samples for each row: by default 1024, or 256 for binary latents. At least
+                four are taken for each draw.
         """
         table = self._table(x)
         count = 1 if num_samples is None else sizes(num_samples, "num_samples")[0]
@@ -178,7 +185,9 @@ class Latent(Unsupervised):
             rows = self._rows([table])
             filled = rows.take(slice(None))[0].repeat(count, 1, 1)
             for chosen in blocks(np.flatnonzero(self._which(rows, has_holes))):
-                guesses = self._guess(rows.subset(chosen), num_samples, max(num_particles, 4 * count))
+                guesses = self._guess(
+                    rows.subset(chosen), num_samples, max(num_particles or self._usual_particles, 4 * count)
+                )
                 filled[:, chosen] = torch.where(
                     filled[:, chosen].isnan(), self.likelihood.clipped(guesses).to(filled), filled[:, chosen]
                 )

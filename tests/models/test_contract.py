@@ -184,7 +184,8 @@ def test_masses_sum_to_one_and_match_samples_marginals_and_imputations(case):
 @models_of_reals
 def test_density_integrates_to_one_in_the_callers_units_and_matches_samples(case):
     model = fitted(case)
-    axes = np.linspace(0, 100, 30), np.linspace(-0.035, 0.035, 30)
+    size = 200 if case.family is ppdeep.DDM else 30  # a flow has finer detail, and is cheap to evaluate
+    axes = np.linspace(0, 100, size), np.linspace(-0.035, 0.035, size)
     grid = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
     mass = np.exp(model.log_density(grid, num_samples=400, seed=0).values) * np.prod(
         [a[1] - a[0] for a in axes]

@@ -120,6 +120,10 @@ class _KnownEquality(TorchFunctionMode):
 
 
 def evaluate(kernel: Kernel, first: Tensor, second: Tensor | None = None, *, diag: bool = False) -> Tensor:
+    if type(kernel) is ScaleKernel and type(kernel.base_kernel) is kernels.LinearKernel:
+        # GPyTorch would read the scale's sign on the host.
+        scale = kernel.outputscale[..., None] if diag else kernel.outputscale[..., None, None]
+        return scale * evaluate(kernel.base_kernel, first, second, diag=diag)
     if diag:  # GPyTorch would take a [D, N] result with D = N for a whole matrix
         first = first.expand(*kernel.batch_shape, *first.shape)
     # A lazy kernel would be evaluated after sampled hyper-parameters have been taken out again.
