@@ -308,6 +308,8 @@ def _measured(row: Row, rate: float | None, rounds: int) -> list[str]:
         with flushed():
             theirs = seconds_of(peer) if peer else 0.0
         pairs.append((seconds_of(ours), theirs))
+        if sum(pairs[0]) > 5:  # so long a pair varies little
+            break
     seconds, ratio = statistics.median(a for a, _ in pairs), statistics.median(b / a for a, b in pairs)
     cells = [f"{1e3 * seconds:.0f}" if seconds > 0.01 else f"{1e3 * seconds:.1f}"]
     cells += ["" if not peer else f"{ratio:.1f}x" if ratio >= 1.95 else f"**{ratio:.1f}x**"]

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -46,11 +47,11 @@ def _python(*arguments: str, threads: int | None = None) -> str:
     ).stdout.decode()
 
 
-def start_up(_: Path | None) -> None:
+def start_up(_: Path | None, families: Iterable[str] = FAMILIES) -> None:
     """importing, and a default fit of 1000 x 10 from the start of a new process to its end; median of 3 seeds"""
     seconds = statistics.median(float(_python("-c", _IMPORT)) for _ in range(5))
     print(f"  import ppdeep, after pyro and gpytorch: {seconds:.2f} s")
-    for name in FAMILIES:
+    for name in families:
         times = [seconds_of(partial(_python, "-c", _DEFAULT_FIT, name, str(seed))) for seed in range(3)]
         print(f"  {name}: {statistics.median(times):.1f} s; at most {max(times):.1f}", flush=True)
 

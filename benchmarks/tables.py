@@ -56,7 +56,7 @@ def table_imputation(_: Path | None) -> None:
     for name in names:
         ours, iterative, nearest, cover = np.median(list(itertools.islice(results, 3)), axis=0)
         print(
-            f"  {name}: {ours:.3f}; iterative {iterative:.3f}; neighbours {nearest:.3f}; cover {cover:.1%}",
+            f"  {name}: {ours:.4f}; iterative {iterative:.4f}; neighbours {nearest:.4f}; cover {cover:.1%}",
             flush=True,
         )
 

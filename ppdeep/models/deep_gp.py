@@ -323,6 +323,7 @@ class DeepGP(Guided):
         return {
             "loss": loss,
             "optimizer": infer.adam(0.03),
+            "patience": 200,
             "batch_size": math.ceil(num_rows / math.ceil(num_rows / 512)),
         }
 

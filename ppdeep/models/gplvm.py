@@ -262,7 +262,14 @@ class DeepGPLVM(Guided, Directed):
 
     def _training_defaults(self, num_rows: int) -> dict[str, Any]:
         if not isinstance(self.latents, FreeForm):
-            return {"loss": infer.ELBO(), "optimizer": infer.adam(0.005), "batch_size": 256}
+            # Several layers creep along for minutes at the rate that suits one.
+            rate, patience = (0.005, 300) if len(self.layers) == 1 else (0.015, 200)
+            return {
+                "loss": infer.ELBO(),
+                "optimizer": infer.adam(rate),
+                "batch_size": 256,
+                "patience": patience,
+            }
         loss = gplvm_bounds.ClosedFormBound() if gplvm_bounds.has_closed_form(self) else infer.ELBO()
         # Points gain for ever by shrinking along with the lengthscales, so their score need never stall.
         budget = {"epochs": 1000} if self.latents.is_point else {}
