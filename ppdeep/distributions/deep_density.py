@@ -1,7 +1,7 @@
 """The deep density model as a distribution: independent codes, and layers between them and the data."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 import pyro.distributions as dist
@@ -112,6 +112,7 @@ class DeepDensity(TorchDistribution):
         support: of the rows, if it is not the whole space.
         bulk: the marginal's mean and spread on the whole line, for the divergence penalty.
         dtype: of draws, if not that of the lowest layer.
+        top: the distribution of the last layer's input, if it is known. Densities and draws then skip that layer.
     """
 
     arg_constraints: dict[str, Any] = {}
@@ -124,9 +125,10 @@ class DeepDensity(TorchDistribution):
         support: Any = constraints.real_vector,
         bulk: Any = (0.0, 1.0),
         dtype: torch.dtype | None = None,
+        top: Any = None,
     ) -> None:
         self.layers, self.marginal, self.free = layers, marginal, unconstrained(marginal)
-        self._support, self.bulk, self.dtype = support, bulk, dtype
+        self._support, self.bulk, self.dtype, self.top = support, bulk, dtype, top
         self.has_rsample = self.free.has_rsample
         self.is_exact = all(layer.onto for layer in layers)
         super().__init__(Size(), marginal.batch_shape)
@@ -156,16 +158,23 @@ class DeepDensity(TorchDistribution):
         )
 
     def rsample(self, sample_shape: Any = Size()) -> Tensor:  # noqa: B008
-        return decode(self.layers, self.free.rsample(self.shape(sample_shape)[:-1])).to(dtype=self.dtype)
+        return self._drawn(self.free.rsample, sample_shape)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = Size()) -> Tensor:  # noqa: B008
-        return decode(self.layers, self.free.sample(self.shape(sample_shape)[:-1])).to(dtype=self.dtype)
+        return self._drawn(self.free.sample, sample_shape)
+
+    def _drawn(self, codes: Callable[[Size], Tensor], sample_shape: Any) -> Tensor:
+        layers, draw = (self.layers, codes) if self.top is None else (self.layers[:-1], self.top.sample)
+        return decode(layers, draw(self.shape(sample_shape)[:-1])).to(dtype=self.dtype)
 
     def log_prob_bound(self, value: Tensor) -> Tensor:
         """The density that the encoder's own Jacobian gives. It is `log_prob` if every layer is onto."""
         if self._validate_args:
             self._validate_sample(value)
+        if self.top is not None:
+            inputs, log_det = encode(self.layers[:-1], value)
+            return self.top.log_prob(inputs) + log_det
         codes, log_det = encode(self.layers, value)
         log_prob = self.free.log_prob(codes)
         if isinstance(self.free, dist.TransformedDistribution):  # far out, the code itself rounds to 0 or inf

@@ -1,6 +1,7 @@
 """The deep density model (Rippel and Adams 2013)."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,7 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ppdeep import cuda, infer
+from ppdeep import cuda, files, infer
 from ppdeep.distributions import DeepDensity, supports
 from ppdeep.distributions.boltzmann.annealing import log_mean
 from ppdeep.distributions.deep_density import encode
@@ -20,15 +21,20 @@ from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
 from ppdeep.models.unsupervised import Unsupervised, blocks, by_block
 from ppdeep.nn import sites
+from ppdeep.nn.clusters import Clusters
 from ppdeep.nn.invertible import Coupling, Mixing, Rescaling, SigmoidPair, Warp
 from ppdeep.nn.likelihood import Summary
 from ppdeep.nn.marginal import Marginal
 from ppdeep.nn.measured import Measured, limits
+from ppdeep.nn.stacking import stacked
 from ppdeep.nn.transforms import Given
 from ppdeep.parts import sizes
+from ppdeep.runtime import forked
 
 MOST_COLUMNS = 4096
 _BLOCK_CELLS = 2**16
+_COMPONENTS = 64
+_WARP_OPTIMISM = 15.0  # in nats: about what a column's warp gains on its own rows, and not on new ones
 
 
 class DDM(Unsupervised):
@@ -46,6 +52,8 @@ class DDM(Unsupervised):
             coupling) reach the whole space, so that the density is exact; ``"sigmoid"``, the original's separate
             encoder and decoder; or a list of Pyro transforms, from standardised codes to the standardised data.
         hidden_dim: the width of the couplings' networks; 0 leaves them out.
+        num_components: the most Gaussians in a last layer that takes their mixture to N(0, I); 0 leaves it out.
+            By default 64, on a small table with the default marginal and architecture.
         bounds: (low, high), each ``None``, a number, or one for each column.
         levels: the data is whole grey levels from 0 to ``levels - 1``.
         name: a prefix for the site, the plate and parameters.
@@ -66,6 +74,7 @@ class DDM(Unsupervised):
         architecture: Any = "onto",
         *,
         hidden_dim: int | None = None,
+        num_components: int | None = None,
         bounds: Sequence[Any] | None = None,
         levels: int | None = None,
         name: str = "",
@@ -80,7 +89,14 @@ class DDM(Unsupervised):
             raise ValueError(
                 f"architecture must be 'onto', 'sigmoid' or a list of transforms, not {architecture!r}."
             )
-        self.is_original = architecture == "sigmoid"
+        self.is_original, self._is_usual = (
+            architecture == "sigmoid",
+            architecture == "onto" and marginal is None,
+        )
+        if num_components and not self._is_usual:
+            raise ValueError("num_components needs the default marginal and architecture.")
+        if num_components and (dim > 128 or not 2 <= num_components <= 256):
+            raise ValueError("A mixture takes at most 128 columns, and num_components from 2 to 256.")
         (depth,) = sizes((3 if self.is_original else 4) if depth is None else depth, "depth")
         hidden_dim = min(256, max(32, 2 * dim)) if hidden_dim is None else hidden_dim
         bounds = None if bounds is None else limits(bounds, dim)
@@ -98,6 +114,9 @@ class DDM(Unsupervised):
             else:
                 stages = [self._onto_layer(level, hidden_dim) for level in range(depth)]
             self.stages: Any = nn.ModuleList(map(nn.ModuleList, stages))
+            self.clusters = (
+                Clusters(dim, *sizes(num_components, "num_components")) if num_components else None
+            )
             self.to_marginal = None if self.is_original else Rescaling(*self.marginal.moments)
         self.arguments.update(depth=depth, hidden_dim=hidden_dim, bounds=bounds)
 
@@ -112,14 +131,18 @@ class DDM(Unsupervised):
         )
 
     def _distribution(self, layers: Sequence[Any], **options: Any) -> DeepDensity:
-        last = [] if self.to_marginal is None else [self.to_marginal]
-        return DeepDensity([*layers, *last], self.marginal.scalar(), bulk=self.marginal.moments, **options)
+        last = options.get("top") or self.to_marginal
+        layers = [*layers, last] if last else layers
+        return DeepDensity(layers, self.marginal.scalar(), bulk=self.marginal.moments, **options)
+
+    def _layers(self) -> list[Any]:
+        return [self.likelihood, *(layer for stage in self.stages for layer in stage)]
 
     def forward(self, dtype: torch.dtype | None = None) -> DeepDensity:
         """The distribution of rows. Its draws have the type ``dtype``, by default that of the weights."""
-        layers = [self.likelihood, *(layer for stage in self.stages for layer in stage)]
+        dtype = dtype or self.likelihood.blank.dtype
         return self._distribution(
-            layers, support=self.likelihood.support(), dtype=dtype or self.likelihood.blank.dtype
+            self._layers(), support=self.likelihood.support(), dtype=dtype, top=self.clusters
         )
 
     def model(self, x: Tensor | None, y: None = None, *, num_data: int | None = None) -> Tensor:
@@ -137,16 +160,33 @@ class DDM(Unsupervised):
     def _suggested(binary: bool) -> dict[str, Any]:
         return {}
 
+    def _open_arguments(self) -> list[str]:
+        return ["num_components"] * (self._is_usual and self.arguments["num_components"] is None)
+
+    def _mixture_rows(self) -> int:
+        """The most that the mixture is fitted to. On more rows the other layers do as well alone."""
+        return min(10_000, max(2048, 2**23 // self.dim**2))
+
+    def _settle(self, summaries: Sequence[Summary], rows: Rows | Loader) -> dict[str, Any]:
+        is_small = self.dim <= 64 and len(rows) <= self._mixture_rows()
+        return (
+            {"num_components": min(_COMPONENTS, len(rows) + 1)} if is_small and self._open_arguments() else {}
+        )
+
     def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
         """Make each column normal, whiten, and shuffle the units so that each coupling splits them anew."""
         x = self.likelihood.encode(self.likelihood.noised(rows.sample(max(4096, 4 * self.dim))[0]))[0]
         mixings = [layer for stage in self.stages for layer in stage if isinstance(layer, Mixing)]
         if mixings:
             warp = self.stages[0][0]
-            warp.start(x)
+            warp.start(x, _least_gain(warp, x) if self.clusters else -math.inf)
             mixings[0].start(_whitening(warp.encode(x)[0]))
         for mixing in mixings[1:]:
             mixing.start(mixing.fixed[torch.randperm(self.dim, device=self.device)])
+        for warp in (
+            [layer for layer in self._layers() if isinstance(layer, Warp)][1:] if self.clusters else ()
+        ):
+            warp.straighten()  # so that flat clusters stay flat
         if mixings and not isinstance(self.marginal.scalar(), torch.distributions.Normal):
             # What the layers miss of a skewed marginal is alike in all units, and would add up along the
             # mean of the columns. Random signs undo that.
@@ -165,6 +205,23 @@ class DDM(Unsupervised):
     def _hooks(self, job: Job) -> dict[str, Any]:
         return {"score": None}  # the loss itself is the best score
 
+    def _run(self, job: Job) -> None:
+        """The layers train under a fixed mixture, which is then fitted anew: to the held-out rows too, if spare."""
+        if not self.history:
+            self._fit_clusters(job.train, job.seed)
+        self._train(job)
+        self._fit_clusters(job.rows if job.is_spare else job.train, job.seed)
+        if self.clusters and (path := job.options.get("checkpoint")) and not self._is_copy:
+            tree = files.read(path)
+            tree["weights"] |= self.clusters.state_dict(prefix="model.clusters.")
+            files.write(path, tree)
+
+    @torch.no_grad()
+    def _fit_clusters(self, rows: Rows | Loader, seed: int) -> None:
+        if self.clusters:
+            with forked(seed):
+                self.clusters.start(encode(self._layers(), rows.sample(self._mixture_rows())[0])[0])
+
     def pretrain(self, x: Any, **options: Any) -> Self:
         """Train one layer at a time, each to take the codes of those below to the marginal.
 
@@ -178,6 +235,7 @@ class DDM(Unsupervised):
                 settings = self._training_defaults(len(step.train)) | step.unshared().options
                 program, seed = partial(self._layer_model, stage), int(torch.randint(2**31, (), device="cpu"))
                 infer.fit(program, self.guide, step.train, validation=step.held_out, seed=seed, **settings)
+            self._fit_clusters(job.train, job.seed)
         return self
 
     def _layer_model(self, stage: nn.ModuleList, codes: Tensor, *, num_data: int | None = None) -> None:
@@ -187,10 +245,13 @@ class DDM(Unsupervised):
 
     # Answers
 
+    def _block_rows(self) -> int:
+        return cuda.room(_BLOCK_CELLS, self.device) // (self.dim * (4 if self.clusters else 1))
+
     def _by_block(self, x: Any, answer: Any, seed: int | None = None, copies: int = 1) -> tuple[Any, Tensor]:
         table = self._table(x)
         with self._running(seed):
-            size = max(256 // copies, cuda.room(_BLOCK_CELLS, self.device) // (self.dim * copies), 1)
+            size = max(256 // copies, self._block_rows() // copies, 1)
             return table, by_block(self._rows([table]), partial(answer, self()), size)
 
     def log_density(self, x: Any, *, num_samples: int = 8, seed: int | None = None) -> LogDensity:
@@ -232,10 +293,24 @@ class DDM(Unsupervised):
             return self._as_data(self._drawn(*sizes(num_samples, "num_samples")))
 
     def _drawn(self, count: int) -> Tensor:
-        fn, size = self(torch.float64), max(256, cuda.room(_BLOCK_CELLS, self.device) // self.dim)
+        fn, size = self(torch.float64), max(256, self._block_rows())
         return torch.cat(
             [self.likelihood.settle(fn.sample((len(b),))) for b in blocks(np.arange(count), size)]
         )
+
+
+def _least_gain(warp: Warp, x: Tensor) -> float:
+    """What a column must gain to be warped. Warps undo skew and spikes, but they also bend flat clusters."""
+
+    def score(least_gain: float) -> float:
+        bent = warp.start(x, least_gain).sum().item()
+        y, log_det = warp.encode(x[:1000])
+        whitening = _whitening(y)
+        with forked(0):
+            found = stacked(y.double() @ whitening, 16)[2]
+        return found + (log_det.mean() + whitening.logdet()).item() - _WARP_OPTIMISM * bent / len(x)
+
+    return max((4 / len(x) ** 0.5, 0.7), key=score)
 
 
 def _whitening(x: Tensor) -> Tensor:

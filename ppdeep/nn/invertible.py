@@ -69,8 +69,11 @@ class Warp(nn.Module):
         self.log_linear = nn.Parameter(torch.full((dim,), -0.2))
         self.shift = nn.Parameter(torch.zeros(dim))
 
-    def start(self, x: Tensor) -> None:
-        """Take rows [N, D] to about N(0, 1) in each unit: each sigmoid climbs over one band of quantiles."""
+    def start(self, x: Tensor, least_gain: float = -math.inf) -> Tensor:
+        """Take rows [N, D] to about N(0, 1) in each unit: each sigmoid climbs over one band of quantiles.
+
+        A unit stays straight if that would gain it less than ``least_gain`` nats a row. Returns which are bent.
+        """
         knots = len(self.places) // self.dim
         scores = torch.linspace(-1, 1, 2 * knots + 1, dtype=x.dtype, device=x.device) * min(
             2.6, math.log10(len(x) + 9) * 0.8
@@ -83,7 +86,15 @@ class Warp(nn.Module):
         self.log_steepness.copy_(steepness.log().flatten() / 2)
         self.log_slopes.copy_(((climb - linear * widths).clamp(min=1e-3) * steepness / 4).log().flatten() / 3)
         self.log_linear.copy_((linear / 1.35).log() / 2)
+        y, slope = self._with_slope(x, self._terms())
+        straight = slope.log().mean(0) + (x.std(0, correction=0) / y.std(0, correction=0)).log() < least_gain
+        self.straighten(straight)
         self.shift.sub_(self.encode(x)[0].mean(0))
+        return ~straight
+
+    def straighten(self, units: Tensor | slice = slice(None)) -> None:
+        """Make these units nearly the identity, with sigmoids that are still tall enough to learn."""
+        self.log_slopes.view(-1, self.dim)[:, units], self.log_linear[units] = -1.8, -0.15
 
     def _terms(self) -> tuple[Tensor, ...]:
         """The linear term, then for each sigmoid [K, D] its steepness, offset and height, and their product."""

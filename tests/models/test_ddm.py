@@ -18,6 +18,7 @@ from ppdeep import DDM
 from ppdeep.distributions import LogitBeta
 from ppdeep.distributions.deep_density import encode
 from ppdeep.infer import DensityPenalties, adam, penalties
+from ppdeep.nn.clusters import Clusters
 
 matplotlib.use("agg")
 _t = np.random.default_rng(0).normal(size=(1000, 2))
@@ -116,6 +117,51 @@ def test_a_sparse_beta_stays_in_logits():
 
 def test_likelihood_training_finds_a_curved_density():
     assert _banana().log_density(BANANA).mean() == pytest.approx(-BANANA_ENTROPY, abs=0.1)
+
+
+# The mixture layer
+
+
+def _clustered(count, seed):
+    """Three flat clusters in six dimensions, and each row's true log-density."""
+    shapes, random = np.random.default_rng(0), np.random.default_rng(seed)
+    parts = [
+        stats.multivariate_normal(shapes.normal(size=6), root @ root.T + 0.05**2 * np.eye(6))
+        for root in shapes.normal(size=(3, 6, 2))
+    ]
+    x = random.permutation(np.concatenate([part.rvs(count // 3, random) for part in parts]))
+    return x, np.log(np.mean([part.pdf(x) for part in parts], 0))
+
+
+def test_a_default_fit_of_few_clustered_rows_is_near_the_truth():
+    x, truth = _clustered(600, 1)
+    model = DDM(6).fit(_clustered(150, 0)[0], seed=0)
+    assert truth.mean() - 1.2 < model.log_density(x).mean() < truth.mean() + 0.1
+    assert DDM.from_data(np.resize(x, (10_001, 6))).clusters is None
+
+
+def test_the_mixture_layer_has_the_mixtures_density_and_normal_codes():
+    layer = Clusters(6, 20).double()
+    layer.start(torch.tensor(_clustered(300, 0)[0]))
+    x, roots = layer.sample((4000,)), layer.maps[..., :-1].inverse()
+    parts = dist.MultivariateNormal(-(roots @ layer.maps[..., -1:])[..., 0], scale_tril=roots.tril())
+    expected = (parts.log_prob(x[:, None]) + layer.weights.log()).logsumexp(1)
+    torch.testing.assert_close(layer.log_prob(x), expected)
+    z, log_det = layer.encode(x)
+    assert min(stats.kstest(column, "norm").pvalue for column in z.T) > 1e-3
+    assert (z.T.cov() - torch.eye(6)).abs().max() < 0.08
+    for row in (0, 1):
+        slopes = jacobian(lambda x: layer.encode(x)[0], x[row])
+        torch.testing.assert_close(slopes.slogdet().logabsdet, log_det[row])
+        torch.testing.assert_close(jacobian(layer.decode, z[row]), slopes.inverse(), atol=1e-5, rtol=1e-5)
+    far = torch.randn(200, 6).double() * torch.logspace(-1, 2, 200)[:, None]
+    torch.testing.assert_close(layer.encode(layer.decode(far))[0], far, atol=1e-5, rtol=1e-6)
+
+
+def test_with_a_mixture_the_density_integrates_to_one_and_is_finite_everywhere():
+    extremes = [[1e308, -1e308], [0, 5e-324], [-1e30, 1]]
+    assert _banana().clusters and mass(_banana()) == pytest.approx(1, abs=0.005)
+    assert np.isfinite(np.c_[_banana().log_density(extremes).values, _banana().transform(extremes)]).all()
 
 
 # Awkward columns
