@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ppdeep
-from benchmarks.measure import load
+from benchmarks.measure import binarised, load
 from ppdeep.infer import AIS, ReweightedWakeSleep, UpDown, adam
 from ppdeep.infer import PersistentContrastiveDivergence as Chains
 
@@ -50,12 +50,6 @@ def one_hot_tables(folder: Path | None) -> None:
         print(f"  {name}: validation {valid.mean():.2f}, test {test}", flush=True)
 
 
-def _binarised(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """58,000 training images and the test set. The first 2000 validation images chose the settings."""
-    data = load(folder, "binarized_mnist")
-    return np.r_[data["train"], data["valid"][2000:]], data["test"]
-
-
 def _options(epochs: int, rate: float, loss: Any, seed: int = 0) -> dict[str, Any]:
     optimizer = adam(rate, 0.02, momentum=0)
     return {
@@ -76,7 +70,7 @@ def report(model: Any, test: np.ndarray, **options: Any) -> None:
 
 def boltzmann_mnist(folder: Path | None) -> None:
     """binarised MNIST: an RBM with 500 hidden units, and a DBN and a DBM that are stacked on it"""
-    x, test = _binarised(folder)
+    x, test = binarised(folder)
     rbm = ppdeep.RBM(784, 500).fit(x, **_options(130, 3e-3, Chains(4, 96)))
     dbn = ppdeep.DBN(784, (500, 1000)).pretrain(x, rbms=[rbm], **_options(25, 1.5e-3, Chains(4, 96)))
     dbn.up_down(x, **_options(12, 5e-4, Chains(4, 96, bound=ReweightedWakeSleep(5, sleep=0.5))))
@@ -92,7 +86,7 @@ def boltzmann_mnist(folder: Path | None) -> None:
 
 def belief_mnist(folder: Path | None) -> None:
     """binarised MNIST: a belief net of 200-200-200, scored with 1000 samples"""
-    (x, test), model = _binarised(folder), ppdeep.SigmoidBeliefNet(784, (200,) * 3)
+    (x, test), model = binarised(folder), ppdeep.SigmoidBeliefNet(784, (200,) * 3)
     model.pretrain(x, epochs=5, loss=Chains(2, 64), validation=None, seed=0, compile=False)
     model.fit(x, epochs=36, batch_size=64, optimizer=adam(4e-3), seed=0, compile=True)
     loss = ReweightedWakeSleep(25, sleep=0.3)
@@ -101,20 +95,22 @@ def belief_mnist(folder: Path | None) -> None:
 
 
 def dbn_digits(folder: Path | None) -> None:
-    """MNIST's test error by free energy: a DBN of 500-500-1000 with labels, and a discriminative term"""
-    data = load(folder, "mnist")
+    """MNIST's test error by free energy: a DBN of 500-500-2000 with labels, and a discriminative term"""
+    data, start = load(folder, "mnist"), time.perf_counter()
     x, y, shared = data["x_train"] / np.float32(255), data["y_train"], {"validation": None, "compile": False}
-    model = ppdeep.DBN(784, (500, 500, 1000), 10, "probabilities")
-    model.pretrain(x[:55_000], y[:55_000], epochs=6, loss=Chains(2, 64), seed=0, **shared)
+    model = ppdeep.DBN(784, (500, 500, 2000), 10, "probabilities")
+    model.pretrain(x[:55_000], y[:55_000], epochs=15, loss=Chains(2, 64), seed=0, **shared)
     stages = [
         (model.up_down, 55_000, 10, 300, 1e-3),
-        (model.up_down, 55_000, 4, 10_000, 7e-4),
-        (model.finish, 60_000, 5, 10_000, 7e-4),
+        (model.up_down, 55_000, 10, 10_000, 1e-3),
+        (model.finish, 60_000, 20, 10_000, 1e-3),
     ]
     for seed, (step, rows, epochs, weight, rate) in enumerate(stages):
+        print(f"  validation: {(model.predict(x[55_000:]) != y[55_000:]).mean():.2%}", flush=True)
         options = {"discriminative": weight, "loss": UpDown(1), "optimizer": adam(rate, 0.02)}
         step(x[:rows], y[:rows], epochs=epochs, seed=seed, **options, **shared)
-    print(f"  {(model.predict(data['x_test'] / np.float32(255)) != data['y_test']).mean():.2%}")
+    print(f"  trained for {(time.perf_counter() - start) / 60:.1f} minutes")
+    print(f"  test: {(model.predict(data['x_test'] / np.float32(255)) != data['y_test']).mean():.2%}")
 
 
 BENCHMARKS = {

@@ -8,7 +8,16 @@ import pyro
 import torch
 
 import ppdeep
-from benchmarks.measure import first_budget, flushed, in_new_process, load, peak_memory, race, seconds_of
+from benchmarks.measure import (
+    binarised,
+    first_budget,
+    flushed,
+    in_new_process,
+    load,
+    peak_memory,
+    race,
+    seconds_of,
+)
 from benchmarks.peers import PlainVAE
 from ppdeep.infer import ELBO, ImportanceWeighted, adam
 
@@ -60,18 +69,14 @@ def time_to_quality(folder: Path | None) -> None:
 
 def mnist(folder: Path | None) -> None:
     """binarised MNIST: the whole test set, 5000 samples"""
-    data = load(folder, "binarized_mnist")
+    x, test = binarised(folder)
     parts = {"prior": ppdeep.nn.MixturePrior(100), "guide": "ladder", "hidden_dims": (320, 256, 256)}
     model, start = ppdeep.DLGM(784, (32, 16), likelihood="bernoulli", **parts), time.perf_counter()
-    fit = partial(model.fit, data["train"], seed=0, compile=True)
-    fit(epochs=140, batch_size=256, loss=ELBO(warmup=1000), optimizer=adam(2.5e-3, 0.2))
-    fit(epochs=12, loss=ImportanceWeighted(8), optimizer=adam(4e-4, 0.2))
+    fit = partial(model.fit, x, seed=0, compile=True)
+    fit(epochs=160, batch_size=256, loss=ELBO(warmup=1000), optimizer=adam(2.5e-3, 0.2))
+    fit(epochs=20, loss=ImportanceWeighted(8), optimizer=adam(4e-4, 0.2))
     print(f"  trained for {(time.perf_counter() - start) / 60:.1f} minutes", flush=True)
-    print(
-        f"  validation, 1000 rows x 500 samples: {model.log_density(data['valid'][:1000], num_samples=500, seed=0)}",
-        flush=True,
-    )
-    print(f"  test: {model.log_density(data['test'], num_samples=5000, seed=0)}")
+    print(f"  test: {model.log_density(test, num_samples=5000, seed=0)}")
     print(f"  peak memory of the whole process: {peak_memory():.2f} GB")
 
 

@@ -19,6 +19,12 @@ def load(folder: Path | None, name: str) -> Any:
     return np.load(folder / f"{name}.npz")
 
 
+def binarised(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """MNIST's 58,000 training images and its test set. The first 2000 validation images chose the settings."""
+    data = load(folder, "binarized_mnist")
+    return np.r_[data["train"], data["valid"][2000:]], data["test"]
+
+
 @contextmanager
 def flushed() -> Iterator[None]:
     """Peers run with subnormal floats flushed to zero; ppdeep runs without that help."""

@@ -34,7 +34,7 @@ import time, torch, ppdeep
 x = (torch.rand(32768, 640, generator=torch.Generator().manual_seed(0)) < 0.2).float()
 model = ppdeep.DLGM.from_data(x, latent_dims=24, hidden_dims=512).fit(x[:8192], epochs=1, batch_size=4096)
 start = time.perf_counter()
-model.fit(x, epochs=13, batch_size=4096, compile=False)
+model.fit(x, epochs=20, batch_size=4096, loss=ppdeep.infer.ELBO(), precision="float32", compile=False)
 if not ppdeep.team.Team.of().rank:
     print(time.perf_counter() - start)
 """
@@ -88,7 +88,7 @@ def containers(_: Path | None) -> None:
 
 
 def two_processes(_: Path | None) -> None:
-    """104 steps of a DLGM of 640-512-24 at batch 4096 through fit, on one thread a process"""
+    """160 steps of a DLGM of 640-512-24 at batch 4096 through fit, on one thread a process"""
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "epochs.py")).write_text(_EPOCHS)
         launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", str(script)]
