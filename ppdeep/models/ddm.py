@@ -95,7 +95,7 @@ class DDM(Unsupervised):
         )
         if num_components and not self._is_usual:
             raise ValueError("num_components needs the default marginal and architecture.")
-        if num_components and (dim > 128 or not 2 <= num_components <= 256):
+        if num_components and (dim > 128 or num_components not in range(2, 257)):
             raise ValueError("A mixture takes at most 128 columns, and num_components from 2 to 256.")
         (depth,) = sizes((3 if self.is_original else 4) if depth is None else depth, "depth")
         hidden_dim = min(256, max(32, 2 * dim)) if hidden_dim is None else hidden_dim
@@ -175,7 +175,8 @@ class DDM(Unsupervised):
 
     def _adapt(self, rows: Rows | Loader, summaries: Sequence[Summary]) -> None:
         """Make each column normal, whiten, and shuffle the units so that each coupling splits them anew."""
-        x = self.likelihood.encode(self.likelihood.noised(rows.sample(max(4096, 4 * self.dim))[0]))[0]
+        (x,) = rows.sample(max(4096, 4 * self.dim))
+        x = self.likelihood.encode(self.likelihood.noised(x if len(x) > 1 else x.expand(256, -1)))[0]
         mixings = [layer for stage in self.stages for layer in stage if isinstance(layer, Mixing)]
         if mixings:
             warp = self.stages[0][0]
@@ -208,19 +209,21 @@ class DDM(Unsupervised):
     def _run(self, job: Job) -> None:
         """The layers train under a fixed mixture, which is then fitted anew: to the held-out rows too, if spare."""
         if not self.history:
-            self._fit_clusters(job.train, job.seed)
+            self._fit_clusters(job)
         self._train(job)
-        self._fit_clusters(job.rows if job.is_spare else job.train, job.seed)
+        if any(parameter.requires_grad for parameter in self.parameters()):
+            self._fit_clusters(job, on_all=job.is_spare)
         if self.clusters and (path := job.options.get("checkpoint")) and not self._is_copy:
             tree = files.read(path)
             tree["weights"] |= self.clusters.state_dict(prefix="model.clusters.")
             files.write(path, tree)
 
     @torch.no_grad()
-    def _fit_clusters(self, rows: Rows | Loader, seed: int) -> None:
-        if self.clusters:
-            with forked(seed):
-                self.clusters.start(encode(self._layers(), rows.sample(self._mixture_rows())[0])[0])
+    def _fit_clusters(self, job: Job, on_all: bool = False) -> None:
+        if self.clusters and job.source:
+            with forked(0):  # not the fit's seed, which a resumed fit need not share
+                (x,) = (job.source.rows if on_all else job.source.train).sample(self._mixture_rows())
+                self.clusters.start(encode(self._layers(), self.likelihood.noised(x))[0], _copies(x))
 
     def pretrain(self, x: Any, **options: Any) -> Self:
         """Train one layer at a time, each to take the codes of those below to the marginal.
@@ -235,7 +238,7 @@ class DDM(Unsupervised):
                 settings = self._training_defaults(len(step.train)) | step.unshared().options
                 program, seed = partial(self._layer_model, stage), int(torch.randint(2**31, (), device="cpu"))
                 infer.fit(program, self.guide, step.train, validation=step.held_out, seed=seed, **settings)
-            self._fit_clusters(job.train, job.seed)
+            self._fit_clusters(job)
         return self
 
     def _layer_model(self, stage: nn.ModuleList, codes: Tensor, *, num_data: int | None = None) -> None:
@@ -297,6 +300,13 @@ class DDM(Unsupervised):
         return torch.cat(
             [self.likelihood.settle(fn.sample((len(b),))) for b in blocks(np.arange(count), size)]
         )
+
+
+def _copies(x: Tensor) -> Tensor | None:
+    """A number for each distinct row, unless the columns have so few values that rows repeat by chance."""
+    values = 1 + (x.sort(0).values.diff(dim=0) != 0).sum(0)
+    distinct, groups = x.unique(dim=0, return_inverse=True)
+    return groups if values.log().sum() > 2 * math.log(len(distinct)) - 1e-3 else None
 
 
 def _least_gain(warp: Warp, x: Tensor) -> float:

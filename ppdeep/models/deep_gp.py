@@ -58,6 +58,7 @@ class DeepGP(Guided):
     """
 
     _automates_rows = False
+    _fewest_to_split = 20  # its prior guards a GP, which needs each of so few rows
 
     def __init__(
         self,

@@ -36,6 +36,7 @@ class Estimator(Part):
 
     likelihood: Likelihood
     _is_copy = False  # whether another process has fitted the same model, and writes its files
+    _fewest_to_split = 2  # rows; with none held out, a network learns the others by heart
     model: Any
     guide: Any
 
@@ -294,9 +295,9 @@ class Estimator(Part):
         return rows, self._batches(validation if isinstance(validation, tuple) else (validation,))[0]
 
     def _held_out_share(self, rows: Rows | Loader, options: dict[str, Any]) -> float | None:
-        if "epochs" in options or isinstance(rows, Loader) or len(rows) < 20:
+        if "epochs" in options or isinstance(rows, Loader) or len(rows) < self._fewest_to_split:
             return None
-        return min(0.1, _MOST_HELD_OUT / len(rows))
+        return min(max(0.1, min(2, len(rows) // 2) / len(rows)), _MOST_HELD_OUT / len(rows))
 
     def _score(self, num_samples: int, *batch: Tensor) -> Tensor:
         """Minus the summed log-density of some validation rows."""

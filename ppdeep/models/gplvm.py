@@ -49,6 +49,8 @@ class DeepGPLVM(Guided, Directed):
         num_rows: the training rows that a guide has parameters for. A fit sets it.
     """
 
+    _fewest_to_split = 20  # as for a DeepGP
+
     def __init__(
         self,
         dim: int,

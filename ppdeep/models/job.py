@@ -21,9 +21,8 @@ class Job:
     held_out: Rows | Loader | None
     options: dict[str, Any]  # the caller's, for `ppdeep.fit`
     seed: int
-    is_spare: bool = (
-        False  # whether the fit itself chose to hold rows out, so that it may train on them in the end
-    )
+    is_spare: bool = False  # whether the fit chose to hold rows out, so that it may train on them in the end
+    source: "Job | None" = None  # the same job before its batches were last changed
 
     def mapped(self, change: Callable[[Tensor], Tensor] | None) -> "Job":
         """The same job with each batch's first array changed as it is read."""
@@ -34,9 +33,8 @@ class Job:
 
     def _each(self, change: Callable[..., Batch]) -> "Job":
         held_out = None if self.held_out is None else self.held_out.mapped(change)
-        return replace(
-            self, rows=self.rows.mapped(change), train=self.train.mapped(change), held_out=held_out
-        )
+        rows, train = self.rows.mapped(change), self.train.mapped(change)
+        return replace(self, rows=rows, train=train, held_out=held_out, source=self)
 
     def stage(self, name: str | None, share: float, **options: Any) -> "Job":
         """A share of the budgets. A named stage keeps a checkpoint of its own, beside the caller's."""

@@ -108,8 +108,8 @@ class Unsupervised(Estimator):
 
         Args:
             x: an array, tensor, DataFrame, memory map or DataLoader.
-            validation: data, a fraction of ``x``, or ``None``. By default a tenth is held out, at most 2000
-                rows, unless ``epochs`` is given or ``x`` is a DataLoader.
+            validation: data, a fraction of ``x``, or ``None``. By default a tenth is held out, from 2 to 2000
+                rows, unless ``epochs`` is given, ``x`` is a DataLoader, or a GP has under 20 rows.
             device: ``"auto"`` takes a GPU if there is one. The model stays there.
             options: these and the other arguments are those of `ppdeep.fit`.
         """

@@ -19,18 +19,23 @@ class Clusters(nn.Module):
     """
 
     onto = True
+    num_rows: Tensor
     weights: Tensor
     maps: Tensor  # [K, D, D + 1]: each component's lower-triangular whitening, then its offset
 
     def __init__(self, dim: int, num_components: int) -> None:
         super().__init__()
+        self.register_buffer("num_rows", torch.tensor(0))
         self.register_buffer("weights", torch.full((num_components,), 1 / num_components))
         self.register_buffer("maps", torch.eye(dim, dim + 1).repeat(num_components, 1, 1))
 
-    def start(self, x: Tensor) -> None:
-        weights, maps, _ = stacked(x, len(self.weights))
-        self.weights.zero_()[: len(weights)] = weights
-        self.maps[: len(maps)] = maps
+    def start(self, x: Tensor, groups: Tensor | None = None) -> None:
+        """Fit the mixture. A few rows replace one that was fitted to many only if it does not suit them."""
+        weights, maps, score = stacked(x, len(self.weights), groups)
+        if 2 * len(x) >= self.num_rows or score > self.log_prob(x).mean():
+            self.weights.zero_()[: len(weights)] = weights
+            self.maps[: len(maps)] = maps
+            self.num_rows.fill_(len(x))
 
     def _whitened(self, x: Tensor) -> Tensor:
         """[..., K, D]"""

@@ -17,14 +17,14 @@ _ROWS_A_COMPONENT = 6
 _BROAD = 2.5
 
 
-def stacked(x: Tensor, most: int) -> tuple[Tensor, Tensor, float]:
-    """Fit at most ``most`` components to whitened rows [N, D].
+def stacked(x: Tensor, most: int, groups: Tensor | None = None) -> tuple[Tensor, Tensor, float]:
+    """Fit at most ``most`` components to whitened rows [N, D]. Rows of one group, numbered below N, share a fold.
 
     Returns:
         Their weights [K]; their maps to N(0, I), as for `Clusters`; and the cross-validated log-density of a row.
     """
     x, rows = x.double(), torch.arange(len(x), device=x.device)
-    fold = torch.randperm(len(x), device=x.device) % _FOLDS
+    fold = torch.randperm(len(x), device=x.device)[rows if groups is None else groups] % _FOLDS
     # Each fold is left out once, and the last fit has all rows.
     seen = (fold != torch.arange(_FOLDS + 1, device=x.device)[:, None]).to(x)
     scores: list[Tensor] = []

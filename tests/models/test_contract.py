@@ -207,6 +207,14 @@ def test_units_change_the_density_by_the_jacobian_alone(case):
     )
 
 
+@pytest.mark.parametrize("family", [ppdeep.DLGM, ppdeep.DDM, ppdeep.RBM, ppdeep.SigmoidBeliefNet])
+def test_a_default_fit_does_not_learn_a_handful_of_rows_by_heart(family):
+    x, truth = np.random.default_rng(0).normal(size=(315, 3)), -1.5 * np.log(2 * np.pi * np.e)
+    if family in (ppdeep.RBM, ppdeep.SigmoidBeliefNet):
+        x, truth = np.random.default_rng(0).random((315, 12)) < 0.5, -12 * np.log(2)
+    assert family.from_data(x[:15]).fit(x[:15], seed=0).log_density(x[15:], seed=0).mean() > truth - 3.5
+
+
 # A row's answer is its own
 
 

@@ -140,6 +140,33 @@ def test_a_default_fit_of_few_clustered_rows_is_near_the_truth():
     assert DDM.from_data(np.resize(x, (10_001, 6))).clusters is None
 
 
+def test_copies_of_rows_do_not_make_the_mixture_learn_them_by_heart():
+    x, new = np.split(np.random.default_rng(0).normal(size=(1100, 5)), [100])
+    model = DDM(5).fit(np.repeat(x, 10, 0), epochs=1, seed=0)
+    assert model.log_density(new).mean() > stats.norm.logpdf(new).sum(1).mean() - 0.8
+
+
+def test_a_few_more_rows_replace_the_mixture_only_if_it_does_not_suit_them():
+    (x, _), (new, _) = _clustered(300, 0), _clustered(300, 1)
+    model = DDM(6).fit(x, epochs=1, seed=0)
+    before = model.log_density(new).mean()
+    model.fit(new[:12], epochs=1, optimizer=ppdeep.infer.adam(1e-9))
+    assert model.log_density(new).mean() == pytest.approx(before, abs=1e-3)
+    model.fit(new[:60] + 3, epochs=1, optimizer=ppdeep.infer.adam(1e-9))
+    assert model.log_density(new + 3).mean() > model.log_density(new).mean()
+
+
+def test_an_unseeded_fit_ends_as_its_finished_checkpoint_did(tmp_path):
+    x = _clustered(90, 0)[0]
+    first, again = (DDM(6).fit(x, epochs=2, checkpoint=tmp_path / "fit").log_density(x) for _ in range(2))
+    assert np.array_equal(first.values, again.values)
+
+
+def test_a_single_row_is_likely_under_its_own_fit():
+    row = np.array([[1.0, 2.0, 3.0]])
+    assert DDM(3).fit(row, epochs=2, seed=0).log_density(row).mean() > 0
+
+
 def test_the_mixture_layer_has_the_mixtures_density_and_normal_codes():
     layer = Clusters(6, 20).double()
     layer.start(torch.tensor(_clustered(300, 0)[0]))
