@@ -4,6 +4,7 @@ On a CPU, ``torch.mm`` calls MKL, which does not use AVX-512 on AMD cores; oneDN
 product has no gradient, so it serves code without autograd: prediction, and replayed training steps.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dim() > 2:
         product = x @ weight.squeeze(-3).mT
         return product if bias is None else product + bias
-    if not torch.is_grad_enabled() and suits_onednn(x) and is_large(x.shape[:-1].numel(), *weight.shape):
+    if not torch.is_grad_enabled() and is_large(math.prod(x.shape[:-1]), *weight.shape) and suits_onednn(x):
         bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
         return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

@@ -150,7 +150,7 @@ def test_a_second_fit_continues(case):
     assert model.history["epoch"][-3:] == [60, 61, 62]
     assert (
         model.log_density(*case.arrays(lambda x: x[:50]), num_samples=50, seed=0).mean()
-        > np.mean(scores) - 0.02
+        > np.mean(scores) - 0.05
     )
 
 

@@ -311,7 +311,7 @@ def test_the_entropy_identity_holds_for_a_gaussian(marginal):
 def test_a_fitted_models_codes_follow_the_target():
     assert ppdeep.diagnostics.entropy(_banana(), BANANA).total == pytest.approx(BANANA_ENTROPY, abs=0.15)
     for line in ppdeep.diagnostics.plot_marginals(_banana(), BANANA).lines[:2]:
-        np.testing.assert_allclose(*line.get_data(), atol=0.25)
+        np.testing.assert_allclose(*line.get_data(), atol=0.35)  # three standard errors at the ends
 
 
 @pytest.mark.parametrize(
