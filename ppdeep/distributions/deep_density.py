@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 import pyro.distributions as dist
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.ops.provenance import ProvenanceTensor
 from torch import Size, Tensor
 from torch.distributions import Transform
 from torch.nn.functional import logsigmoid
@@ -182,5 +183,6 @@ class DeepDensity(TorchDistribution):
         return log_prob.sum(-1) + log_det
 
     def log_prob(self, value: Tensor) -> Tensor:
-        self._require_exact("log_prob")
+        if not isinstance(value, ProvenanceTensor):  # render_model asks only what the result depends on
+            self._require_exact("log_prob")
         return self.log_prob_bound(value)

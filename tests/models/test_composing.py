@@ -44,6 +44,13 @@ def test_render_model_shows_what_the_data_depends_on(case):
     assert "obs" in pyro.render_model(model.model, batch, render_distributions=True).source
 
 
+@pytest.mark.parametrize("family", ["RBM", "DBM", "DBN", "DLGM", "DDM"])
+def test_render_model_takes_large_models_and_those_with_no_log_prob(family):
+    x = (torch.rand(500, 300) < 0.2).float()
+    options = {"architecture": "sigmoid"} if family == "DDM" else {}
+    assert "obs" in pyro.render_model(getattr(ppdeep, family).from_data(x, **options).model, (x,)).source
+
+
 @models_of_rows
 def test_conditioning_on_the_data_is_passing_it(case):
     model, (x,) = fitted(case), case.arrays(lambda x: torch.tensor(x[:4]))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.ops.provenance import ProvenanceTensor
 from torch import Size, Tensor
 
 from ppdeep.distributions.boltzmann.annealing import AIS, AISWarning, LogPartition, anneal, independent
@@ -96,6 +97,8 @@ class Boltzmann(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Exact if one side is small. Otherwise it rests on `log_partition`, and the weights must be fixed."""
+        if isinstance(value, ProvenanceTensor):  # render_model asks only what the result depends on
+            return self.unnormalized_bound(value)
         if self.log_z is not None:
             return self.unnormalized_log_prob(value) - self.log_z
         if self.machine.num_states <= MOST_STATES:
