@@ -37,5 +37,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return product if bias is None else product + bias
     if not torch.is_grad_enabled() and is_large(math.prod(x.shape[:-1]), *weight.shape) and suits_onednn(x):
         bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
-        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()  # it reads either order
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

@@ -2,7 +2,20 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from ppdeep import bits
+from ppdeep import bits, products
+
+
+@torch.no_grad()
+def test_a_large_product_is_right_for_any_layout_of_its_factors():
+    x, table, bias = torch.randn(100, 300), torch.randn(600, 600), torch.randn(400)[::2]
+    for weight in (
+        table[:200, :300].clone(),
+        table[:300, :200].clone().T,
+        table[::3, ::2],
+        table[:1, :300].expand(200, -1),
+    ):
+        expected = x.double() @ weight.double().T + bias
+        torch.testing.assert_close(products.linear(x, weight, bias).double(), expected, atol=1e-3, rtol=0)
 
 
 def test_flips_have_their_probability_even_when_it_is_below_sixteen_bits():

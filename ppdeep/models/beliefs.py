@@ -18,7 +18,7 @@ from ppdeep.models.directed import Directed
 from ppdeep.models.job import Job
 from ppdeep.models.rbm import RBM, stack, untrained
 from ppdeep.models.undirected import TYPICAL_ROWS
-from ppdeep.models.unsupervised import Latent, blocks
+from ppdeep.models.unsupervised import Latent, blocks, is_blank
 from ppdeep.nn import sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Summary
@@ -139,7 +139,7 @@ class Beliefs(Directed):
 
         proposed = rows.mapped(lambda x: (self._explanations(x), x))
         found = infer.importance_sample(model, guide, proposed, width=width, **options)
-        empty = np.flatnonzero(self._which(rows, lambda x: x.isnan().all(1)))
+        empty = np.flatnonzero(self._which(rows, is_blank))
         if len(empty) and ("mean_of" in options or "draw_of" in options):
             prior = infer.importance_sample(model, lambda x: None, rows.subset(empty), width=width, **options)
             for name in ("mean", "draws"):

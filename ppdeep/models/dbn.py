@@ -25,6 +25,7 @@ from ppdeep.models.job import Job
 from ppdeep.models.labels import Hybrid, TopRBM, label_column, label_given, observe_label
 from ppdeep.models.rbm import RBM
 from ppdeep.models.undirected import BINARY, rough_log_z, usual_patience, usual_width, visible_units
+from ppdeep.models.unsupervised import is_blank
 from ppdeep.nn import BoltzmannLayers, sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Columns, Summary
@@ -252,7 +253,7 @@ class DBN(Beliefs):
         """log p(x) for each row, by importance sampling, with log Z as in `RBM.log_density`."""
         found, log_z = super().log_density(x, num_samples=num_samples, seed=seed), self.log_partition(ais)
         table = self._table(x)
-        seen = torch.from_numpy(self._which(self._rows([table]), lambda x: ~x.isnan().all(1)))
+        seen = torch.from_numpy(~self._which(self._rows([table]), is_blank))
         kind: Any = "ais" if log_z.num_temperatures else found.kind
         values = found.values - table.wrap(seen.double() * log_z.value)
         return replace(found, values=values, kind=kind, log_z_stderr=log_z.stderr)

@@ -16,7 +16,7 @@ from ppdeep.distributions.boltzmann.posterior import Posterior
 from ppdeep.infer.batches import Batch, Loader, Rows
 from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
-from ppdeep.models.unsupervised import BLOCK, Latent, blocks, has_holes
+from ppdeep.models.unsupervised import BLOCK, Latent, blocks, has_holes, is_blank
 from ppdeep.nn import BoltzmannLayers, Gaussian, Likelihood, sites
 from ppdeep.nn.discrete import BinaryUnits, Probabilities
 from ppdeep.nn.likelihood import Summary
@@ -140,7 +140,7 @@ class Undirected(Latent):
             for chosen, posterior in self._posteriors(rows, num_samples):
                 results[:, chosen], exact = posterior.log_mass(num_samples), exact and posterior.is_exact
             results[0] -= log_z.value
-            results[:2, self._which(rows, lambda x: x.isnan().all(1))] = 0
+            results[:2, self._which(rows, is_blank)] = 0
         values, stderr, ess = map(table.wrap, results)
         kind: Any = "ais" if log_z.num_temperatures else "exact" if exact else "lower_bound"
         return LogDensity(values, stderr, kind, None if exact else ess, log_z.stderr)
