@@ -67,6 +67,12 @@ def _fit(model: Any, size: Size, arrays: tuple, name: str, peer: Callable, **opt
     return "fit", lambda **more: copy.deepcopy(start).fit(*arrays, **options | more), name, peer
 
 
+def _both_precisions(row: Row) -> Iterator[Row]:
+    """For a family whose default is bfloat16, where the machine has that."""
+    yield row
+    yield "fit, float32", partial(row[1], precision="float32"), *row[2:]
+
+
 def _epochs(step: Callable, size: Size, *arrays: Tensor, **kwargs: Any) -> Callable:
     return partial(stock.train, step, arrays, 4, size.batch_size, **kwargs)
 
@@ -93,7 +99,9 @@ def dlgm(size: Size) -> Iterator[Row]:
     x, many = size.bits(size.training_rows), size.bits(size.rows)
     model = ppdeep.DLGM.from_data(x, latent_dims=size.latent, hidden_dims=size.hidden)
     peer = PlainVAE(size.dim, size.hidden, size.latent)
-    yield _fit(model, size, (x,), "Pyro", _epochs(stock.svi_step(peer), size, x), loss=ELBO())
+    yield from _both_precisions(
+        _fit(model, size, (x,), "Pyro", _epochs(stock.svi_step(peer), size, x), loss=ELBO())
+    )
     model.fit(x, epochs=2, seed=0)
     yield _density(model, x[:200], "Pyro", peer.model, peer.guide)
     yield "sample", partial(model.sample, size.rows), "Pyro", partial(stock.in_blocks, peer.generate, many)
@@ -110,7 +118,9 @@ def dlgm(size: Size) -> Iterator[Row]:
 def autoencoder(size: Size) -> Iterator[Row]:
     x, many = size.bits(size.training_rows), size.bits(size.rows)
     model = ppdeep.DenoisingAutoencoder.from_data(x, latent_dims=size.latent, hidden_dims=size.hidden)
-    yield _fit(model, size, (x,), OWN, _own_epochs(model, size, x, ppdeep.infer.Denoising()))
+    yield from _both_precisions(
+        _fit(model, size, (x,), OWN, _own_epochs(model, size, x, ppdeep.infer.Denoising()))
+    )
     embed = PlainVAE(size.dim, size.hidden, size.latent).embed
     yield "transform", partial(model.transform, many), "Pyro", partial(stock.in_blocks, embed, many)
 
@@ -168,7 +178,7 @@ def belief_net(size: Size) -> Iterator[Row]:
     loss = pyro.infer.ReweightedWakeSleep(5, insomnia=1.0, vectorize_particles=True, max_plate_nesting=1)
     step = stock.svi_step(peer, loss)
     epochs = _epochs(lambda batch: step(observations={"obs": batch}), size, x)
-    yield _fit(model, size, (x,), "Pyro", epochs, loss=ReweightedWakeSleep(5))
+    yield from _both_precisions(_fit(model, size, (x,), "Pyro", epochs, loss=ReweightedWakeSleep(5)))
     program = (lambda x: peer.model({"obs": x})), (lambda x: peer.guide({"obs": x}))
     yield _density(model, x[:200], "Pyro", *program)
     yield "sample", partial(model.sample, size.rows), "Pyro", partial(stock.in_blocks, peer.generate, many)
@@ -296,18 +306,29 @@ def product_rate() -> float:
 
 def _operations(method: str, call: Callable) -> float:
     """Those of all matrix products; a sparse one counts as dense."""
-    dense = {torch.ops.ppdeep.sparse_mm: lambda a, b, **_: 2 * a[0] * a[1] * b[1]}
+    dense = {
+        torch.ops.ppdeep.sparse_mm: lambda a, b, **_: 2 * a.numel() * b[1],
+        torch.ops.mkldnn._linear_pointwise: lambda a, weight, *_, **__: 2 * a.numel() * weight[0],
+    }
     with FlopCounterMode(display=False, custom_mapping=dense) as counter:
-        call(trace=False, epochs=1) if method == "fit" else call()
-    return counter.get_total_flops() * (4 if method == "fit" else 1)
+        call(trace=False, epochs=1) if "fit" in method else call()
+    return counter.get_total_flops() * (4 if "fit" in method else 1)
+
+
+def _warm_seconds(call: Callable) -> float:
+    """A short call is repeated, as the other library's idle threads still spin during the first ones."""
+    times = [seconds_of(call)]
+    while sum(times) < 0.4:
+        times.append(seconds_of(call))
+    return statistics.median(times[len(times) // 2 :])
 
 
 def _measured(row: Row, rate: float | None, rounds: int) -> list[str]:
     (method, ours, _, peer), pairs = row, []
     for _ in range(rounds):
         with flushed():
-            theirs = seconds_of(peer) if peer else 0.0
-        pairs.append((seconds_of(ours), theirs))
+            theirs = _warm_seconds(peer) if peer else 0.0
+        pairs.append((_warm_seconds(ours), theirs))
         if sum(pairs[0]) > 5:  # so long a pair varies little
             break
     seconds, ratio = statistics.median(a for a, _ in pairs), statistics.median(b / a for a, b in pairs)
