@@ -109,18 +109,18 @@ for axis, (title, table) in zip(axes, {"binary": binary, "continuous": continuou
 figure.savefig("side_by_side_scores.png")
 
 # %% [markdown]
-# Every family beats one Gaussian, the GP-LVMs by the least. Only the DDM's score is exact.
+# Every family beats one Gaussian, the GP-LVMs by the least. The DDM's score is the best, and the only exact one.
 #
 # ## Which to choose
 #
-# Raise `SECONDS` before you trust this order: with 30, the DLGM comes first on both kinds of data. `docs/choosing.md`
-# has both runs. And the score is seldom the only need.
+# Raise `SECONDS` before you trust this order: with 30, the DLGM draws level with the DBN on the bits, at the top.
+# `docs/choosing.md` has both runs. And the score is seldom the only need.
 #
 # | you have, or need | choose |
 # |---|---|
 # | no special need; missing cells; a table of mixed types | `DLGM` |
-# | real numbers, and an exact density that is cheap to evaluate | `DDM` |
-# | a hundred or so rows, or the number of latent dimensions | `GPLVM` |
+# | real numbers, few or many, and an exact density that is cheap to evaluate | `DDM` |
+# | a hundred or so rows with holes or labels, or the number of latent dimensions | `GPLVM` |
 # | bits, a good density after little training, and an exact posterior | `RBM` |
 # | bits, and time to train for a better density than the RBM's | `DBN` or `DBM` |
 # | binary codes with fast samples and no log Z | `SigmoidBeliefNet` |
