@@ -31,13 +31,15 @@ along = torch.cdist(test, centres).argmin(1)  # a colour for each point
 #
 # The model begins with a monotone curve for each column, which can make that column's marginal normal. Each layer then
 # mixes the units by a linear map, and applies such curves again. We leave out the couplings that a layer has by
-# default (`hidden_dim=0`), to see what those two steps do alone, and put them back in the last model.
+# default (`hidden_dim=0`), to see what those two steps do alone, and then put them back. The last model has all the
+# defaults, which on a small table add a layer that takes a mixture of Gaussians to N(0, I).
 
 # %%
 models = {
-    "1 layer": ppdeep.DDM(2, depth=1, hidden_dim=0),
-    "3 layers": ppdeep.DDM(2, depth=3, hidden_dim=0),
-    "4 layers with couplings": ppdeep.DDM(2, depth=4),
+    "1 layer": ppdeep.DDM(2, depth=1, hidden_dim=0, num_components=0),
+    "3 layers": ppdeep.DDM(2, depth=3, hidden_dim=0, num_components=0),
+    "4 layers with couplings": ppdeep.DDM(2, depth=4, num_components=0),
+    "and a mixture layer": ppdeep.DDM(2),
 }
 for model in models.values():
     model.fit(train, epochs=80, seed=0)
@@ -59,7 +61,7 @@ def draw_points(axis, points, title, limits=(-4, 4)):
 
 
 scores, masses = {}, {}
-figure, axes = plt.subplots(2, 4, figsize=(11, 5.8), layout="constrained")
+figure, axes = plt.subplots(2, 5, figsize=(13.5, 5.8), layout="constrained")
 draw_density(axes[0, 0], spiral.log_prob(grid), f"the truth\n{truth:.2f} nats")
 draw_points(axes[1, 0], test, "held-out rows")
 for (top, bottom), (name, model) in zip(axes.T[1:], models.items(), strict=True):
@@ -72,8 +74,8 @@ figure.savefig("gaussianisation_depth.png")
 # %% [markdown]
 # One layer leaves corners and stray mass; the deeper models follow the spiral more closely, and score nearer the
 # truth. Every density sums to 1 on the grid, since each layer maps the whole plane onto itself. The colours show
-# where the spiral goes: it is thickened until its turns almost touch. The gap that stays between them is what the
-# model has failed to Gaussianise.
+# where the spiral goes: it is thickened until its turns almost touch. The gap that stays between them is what a
+# model has failed to Gaussianise, and the mixture layer closes it.
 #
 # ## Normal marginals are not enough
 
