@@ -69,16 +69,17 @@ def report(model: Any, test: np.ndarray, **options: Any) -> None:
 
 
 def boltzmann_mnist(folder: Path | None) -> None:
-    """binarised MNIST: an RBM with 500 hidden units, and a DBN and a DBM that are stacked on it"""
+    """binarised MNIST: an RBM with 500 hidden units, and a DBN and a DBM that are stacked on such RBMs"""
     x, test = binarised(folder)
     rbm = ppdeep.RBM(784, 500).fit(x, **_options(130, 3e-3, Chains(4, 96)))
     dbn = ppdeep.DBN(784, (500, 1000)).pretrain(x, rbms=[rbm], **_options(25, 1.5e-3, Chains(4, 96)))
     dbn.up_down(x, **_options(12, 5e-4, Chains(4, 96, bound=ReweightedWakeSleep(5, sleep=0.5))))
     report(dbn, test, num_samples=200)
+    rbm = ppdeep.RBM(784, 500).fit(x, **_options(280, 3e-3, Chains(4, 96)))
     dbm = ppdeep.DBM(784, (500, 500)).pretrain(
         x, rbms=[rbm], epochs=3, validation=None, seed=0, compile=False
     )
-    dbm.fit(x, **_options(26, 1.2e-3, Chains(4, 96, posterior_steps=3)))
+    dbm.fit(x, **_options(40, 1.2e-3, Chains(4, 96, posterior_steps=3)))
     report(dbm.fit(x, **_options(18, 7e-4, Chains(10, 128, posterior_steps=3), seed=1)), test, num_samples=8)
     rbm.fit(x, **_options(30, 8e-4, Chains(10, 128), seed=1))
     report(rbm.fit(x, **_options(10, 4e-4, Chains(20, 128), seed=2)), test)
