@@ -18,6 +18,11 @@ from ppdeep.runtime import forked
 Batch = tuple[Tensor, ...]
 
 
+def is_blank(x: Tensor) -> Tensor:
+    """Which rows have no observed cell."""
+    return x.isnan().reshape(len(x), -1).view(torch.uint8).amin(1).bool()  # faster than all
+
+
 def _then(first: Callable[[Batch], Batch] | None, change: Callable[..., Batch]) -> Callable[[Batch], Batch]:
     return torch.no_grad()(lambda batch: change(*(first(batch) if first else batch)))
 

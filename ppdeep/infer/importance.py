@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ppdeep import cuda
-from ppdeep.infer.batches import as_rows
+from ppdeep.infer.batches import as_rows, is_blank
 from ppdeep.infer.particles import Particles, draw, varies_by_particle
-from ppdeep.infer.proposal import RowProposal, defended, empty_rows, rerun
+from ppdeep.infer.proposal import RowProposal, defended, rerun
 from ppdeep.runtime import unvalidated
 
 _CELLS = 2**22  # rows x particles x width in one chunk: small enough to stay in a CPU's last cache
@@ -82,7 +82,7 @@ def importance_sample(
                     defended, model, guide, batch, from_prior / num_samples, source == 1
                 )
                 if refine:
-                    propose = RowProposal(model, guide, batch, empty_rows(batch)).sample
+                    propose = RowProposal(model, guide, batch, is_blank(batch[-1])).sample
                 for count in counts:
                     particles, log_weight = propose(count)
                     share, shares = tally.add(block, log_weight.double())

@@ -14,6 +14,7 @@ from torch.distributions import MultivariateNormal
 
 from ppdeep import cuda
 from ppdeep.distributions import supports
+from ppdeep.infer.batches import is_blank
 from ppdeep.infer.particles import (
     Particles,
     Site,
@@ -243,8 +244,4 @@ def fitted_guide(model: Callable, guide: Callable, batch: tuple, width: int) -> 
     """A guide for exactly these rows: the Gaussians of their `RowProposal`s, weighed by their bounds."""
     size = max(1, cuda.room(2**22, batch[0].device) // (width * _SCOUTS))
     blocks = zip(*(part.split(size) for part in batch), strict=True)
-    return _Fitted([RowProposal(model, guide, block, empty_rows(block)) for block in blocks])(guide)
-
-
-def empty_rows(batch: tuple[Tensor, ...]) -> Tensor:
-    return batch[-1].isnan().reshape(len(batch[-1]), -1).all(1)
+    return _Fitted([RowProposal(model, guide, block, is_blank(block[-1])) for block in blocks])(guide)

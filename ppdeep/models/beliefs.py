@@ -13,12 +13,12 @@ from ppdeep import cuda, infer
 from ppdeep.bits import flip
 from ppdeep.distributions import Bits
 from ppdeep.distributions.autoregressive import BitsMixture
-from ppdeep.infer.batches import Loader, Rows
+from ppdeep.infer.batches import Loader, Rows, is_blank
 from ppdeep.models.directed import Directed
 from ppdeep.models.job import Job
 from ppdeep.models.rbm import RBM, stack, untrained
 from ppdeep.models.undirected import TYPICAL_ROWS
-from ppdeep.models.unsupervised import Latent, blocks, is_blank
+from ppdeep.models.unsupervised import Latent, blocks
 from ppdeep.nn import sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Summary

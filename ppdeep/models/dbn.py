@@ -16,7 +16,7 @@ from ppdeep import data, infer
 from ppdeep.bits import flip
 from ppdeep.distributions import Boltzmann
 from ppdeep.distributions.boltzmann import AIS, LogPartition
-from ppdeep.infer.batches import Loader, Rows
+from ppdeep.infer.batches import Loader, Rows, is_blank
 from ppdeep.infer.loop import BATCH_SIZE
 from ppdeep.infer.schedule import SCHEDULES
 from ppdeep.models.beliefs import Beliefs
@@ -25,7 +25,6 @@ from ppdeep.models.job import Job
 from ppdeep.models.labels import Hybrid, TopRBM, label_column, label_given, observe_label
 from ppdeep.models.rbm import RBM
 from ppdeep.models.undirected import BINARY, rough_log_z, usual_patience, usual_width, visible_units
-from ppdeep.models.unsupervised import is_blank
 from ppdeep.nn import BoltzmannLayers, sites
 from ppdeep.nn.beliefs import BeliefLayers
 from ppdeep.nn.likelihood import Columns, Summary

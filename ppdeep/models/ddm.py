@@ -89,10 +89,8 @@ class DDM(Unsupervised):
             raise ValueError(
                 f"architecture must be 'onto', 'sigmoid' or a list of transforms, not {architecture!r}."
             )
-        self.is_original, self._is_usual = (
-            architecture == "sigmoid",
-            architecture == "onto" and marginal is None,
-        )
+        self.is_original = architecture == "sigmoid"
+        self._is_usual = architecture == "onto" and marginal is None
         if num_components and not self._is_usual:
             raise ValueError("num_components needs the default marginal and architecture.")
         if num_components and (dim > 128 or num_components not in range(2, 257)):

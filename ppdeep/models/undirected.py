@@ -13,10 +13,10 @@ from ppdeep.distributions import Boltzmann
 from ppdeep.distributions.boltzmann import AIS, LogPartition
 from ppdeep.distributions.boltzmann.distribution import SAMPLING_TEMPERATURES
 from ppdeep.distributions.boltzmann.posterior import Posterior
-from ppdeep.infer.batches import Batch, Loader, Rows
+from ppdeep.infer.batches import Batch, Loader, Rows, is_blank
 from ppdeep.models.density import LogDensity
 from ppdeep.models.job import Job
-from ppdeep.models.unsupervised import BLOCK, Latent, blocks, has_holes, is_blank
+from ppdeep.models.unsupervised import BLOCK, Latent, blocks, has_holes
 from ppdeep.nn import BoltzmannLayers, Gaussian, Likelihood, sites
 from ppdeep.nn.discrete import BinaryUnits, Probabilities
 from ppdeep.nn.likelihood import Summary

@@ -34,10 +34,6 @@ def has_holes(x: Tensor) -> Tensor:
     return x.amax(1).isnan()  # a fifth of the time of isnan and any
 
 
-def is_blank(x: Tensor) -> Tensor:
-    return x.isnan().view(torch.uint8).amin(1).bool()  # faster than all
-
-
 class Unsupervised(Estimator):
     """A model of rows ``x``."""
 
