@@ -148,9 +148,10 @@ def test_a_second_fit_continues(case):
     ]
     model.fit(*case.arrays(), epochs=2, seed=0)
     assert model.history["epoch"][-3:] == [60, 61, 62]
+    slack = 0.05 if case.family is ppdeep.DDM else 0.02  # each fit draws its mixture anew
     assert (
         model.log_density(*case.arrays(lambda x: x[:50]), num_samples=50, seed=0).mean()
-        > np.mean(scores) - 0.05
+        > np.mean(scores) - slack
     )
 
 

@@ -312,6 +312,9 @@ def test_a_fitted_models_codes_follow_the_target():
     assert ppdeep.diagnostics.entropy(_banana(), BANANA).total == pytest.approx(BANANA_ENTROPY, abs=0.15)
     for line in ppdeep.diagnostics.plot_marginals(_banana(), BANANA).lines[:2]:
         np.testing.assert_allclose(*line.get_data(), atol=0.35)  # three standard errors at the ends
+    plain = DDM(2, depth=3, num_components=0).fit(BANANA, epochs=30, seed=0)
+    for line in ppdeep.diagnostics.plot_marginals(plain, BANANA).lines[:2]:
+        np.testing.assert_allclose(*line.get_data(), atol=0.25)
 
 
 @pytest.mark.parametrize(
